@@ -11,6 +11,7 @@ mod chrome;
 mod collector;
 mod database;
 mod files;
+mod formats;
 mod frames;
 mod header;
 mod job;
@@ -26,7 +27,7 @@ mod slices;
 mod tables;
 mod xla;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -34,8 +35,8 @@ use std::path::{Path, PathBuf};
 use lanescope_model::{Batch, Progress};
 
 use self::collector::Collector;
-use self::database::Database;
-use self::files::{Format, Input, folder, subfolders};
+use self::files::{Input, folder, subfolders};
+use self::formats::Readers;
 
 pub use self::files::folder::entries;
 pub use self::files::subfolders::is_host_folder;
@@ -150,54 +151,16 @@ fn read(
     inputs
         .iter_mut()
         .for_each(|input| input.progress = progress.clone());
-    let mut csv_jobs = BTreeMap::<_, job::Job>::new();
-    let mut rocpd_suffixes = BTreeSet::new();
+    let mut readers = Readers::default();
     let mut size_bytes = None;
     for input in &inputs {
-        let content = input.content()?;
-        let is_trace = match input.format {
-            Format::Chrome => {
-                chrome::read(&input.name, [content, input.content()?], &mut collector)
-            }
-            Format::RocprofJson => {
-                rocprof::json::read(&input.name, [content, input.content()?], &mut collector)
-                    .map(|()| true)
-            }
-            Format::RocprofCsv { delimiter, .. } => {
-                let job = csv_jobs
-                    .entry(rocprof::outputs::prefix(&input.name))
-                    .or_default();
-                rocprof::csv::read(&input.name, content, delimiter, job, &mut collector)
-                    .map(|()| true)
-            }
-            Format::Perfetto => perfetto::read(&input.name, content, &mut collector).map(|()| true),
-            Format::Sqlite => match Database::open(input.unpacked()?.path()) {
-                Some(database) if rocprof::rocpd::is_one(&database) => rocprof::rocpd::read(
-                    &input.name,
-                    &database,
-                    &mut rocpd_suffixes,
-                    &mut collector,
-                )
-                .map(|()| true),
-                Some(database) => nsight::read(&input.name, &database, &mut collector),
-                None => Ok(false),
-            },
-            Format::Otf2 => Ok(otf2::read(input, &mut collector).map(|()| true)?),
-            Format::XPlane => {
-                xla::xplane::read(&input.name, [content, input.content()?], &mut collector)
-                    .map(|()| true)
-            }
-            Format::Unknown => Ok(false),
-        };
-        if is_trace.map_err(|stop| stop.in_file(input))? {
+        if readers.read(input, &mut collector)? {
             *size_bytes.get_or_insert(0) += input.len;
         } else {
             folder::report_left_out(input, &mut collector);
         }
     }
-    csv_jobs
-        .into_iter()
-        .for_each(|(prefix, job)| _ = job.finish(prefix, &mut collector));
+    readers.finish(&mut collector);
     size_bytes
         .map(|size_bytes| collector.finish(size_bytes, sink).map_err(Error::Spill))
         .transpose()

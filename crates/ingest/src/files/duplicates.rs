@@ -8,8 +8,9 @@ use std::path::Path;
 
 use lanescope_model::{LossCode, Progress};
 
-use super::{Format, Input, decompressed, plain_name};
+use super::{Input, decompressed, plain_name};
 use crate::collector::Collector;
+use crate::formats::Format;
 use crate::rocprof;
 
 /// Keeps only the first of `t.json`, `t.json.gz` and `t.json.zst`. `inputs` must be in the order of

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use lanescope_model::LossCode;
 use lanescope_otf2::Paths;
 
-use super::{Format, Input, duplicates, file_name, plain_name, unreadable};
+use super::{Input, duplicates, file_name, plain_name, unreadable};
 use crate::collector::Collector;
+use crate::formats::Format;
 use crate::{Error, Result, rocprof, xla};
 
 /// A file with one of these endings is read whatever its first bytes suggest.

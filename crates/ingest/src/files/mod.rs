@@ -13,33 +13,16 @@ use std::path::{Path, PathBuf};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use lanescope_model::{Progress, text};
-use lanescope_otf2::Anchor;
 use memchr::memmem;
 use tempfile::NamedTempFile;
 
 use self::foreign::Foreign;
-use crate::{Error, Result, archive, perfetto, rocprof, xla};
+use crate::formats::Format;
+use crate::{Error, Result, archive};
 
 const BUFFER_LEN: usize = 1 << 16;
-const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
+pub const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
 const SNIFFED_LEN: u64 = 8 << 10;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Format {
-    /// Any JSON that is not rocprofv3's. Only reading it tells whether it is a trace.
-    Chrome,
-    RocprofJson,
-    RocprofCsv {
-        header_at: u64,
-        delimiter: u8,
-    },
-    Perfetto,
-    Sqlite,
-    /// The anchor file of an OTF2 archive.
-    Otf2,
-    XPlane,
-    Unknown,
-}
 
 /// A file that may be a trace, with what its first bytes say of it.
 pub struct Input {
@@ -82,7 +65,7 @@ impl Input {
         }
         let start = start_of(path).map_err(unreadable(path))?;
         let name = file_name(path);
-        let format = format_of(&start);
+        let format = Format::of(&start);
         let foreign = foreign::identify(plain_name(&name), &start);
         let has_key = |key: &str| memmem::find(&start, key.as_bytes()).is_some();
         let looks_like_trace = match format {
@@ -162,29 +145,6 @@ pub fn start_of(path: &Path) -> io::Result<Vec<u8>> {
         .take(SNIFFED_LEN)
         .read_to_end(&mut start);
     Ok(start)
-}
-
-fn format_of(start: &[u8]) -> Format {
-    match start.trim_ascii_start() {
-        _ if Anchor::is_start(start) => Format::Otf2,
-        _ if archive::Kind::of(start).is_some() => Format::Unknown,
-        _ if xla::xplane::is_start(start) => Format::XPlane,
-        _ if perfetto::is_start(start) => Format::Perfetto,
-        [b'{', rest @ ..]
-            if rest.split(|byte| *byte == b'"').nth(1)
-                == Some(rocprof::json::ROOT_KEY.as_bytes()) =>
-        {
-            Format::RocprofJson
-        }
-        [b'{' | b'[', ..] => Format::Chrome,
-        _ if start.starts_with(SQLITE_MAGIC) => Format::Sqlite,
-        _ => rocprof::csv::find_header(start).map_or(Format::Unknown, |(at, delimiter)| {
-            Format::RocprofCsv {
-                header_at: at as u64,
-                delimiter,
-            }
-        }),
-    }
 }
 
 /// A file that adds the bytes that are read from it to the progress.

@@ -9,7 +9,8 @@ use lanescope_model::LossCode;
 
 use super::json;
 use crate::collector::Collector;
-use crate::files::{Format, Input, plain_name};
+use crate::files::{Input, plain_name};
+use crate::formats::Format;
 use crate::{COPY_AGAIN, database};
 
 const STEMS: [&str; 10] = [
@@ -94,7 +95,7 @@ fn preference(format: Format) -> Option<(u8, &'static str)> {
         Format::RocprofCsv { .. } => Some((2, "the CSV files beside it were read")),
         Format::Perfetto => Some((3, "the Perfetto trace beside it was read")),
         Format::Otf2 => Some((4, "the OTF2 archive beside it was read")),
-        Format::Chrome | Format::XPlane | Format::Unknown => None,
+        _ => None,
     }
 }
 

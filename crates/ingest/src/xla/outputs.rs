@@ -6,7 +6,8 @@ use lanescope_model::LossCode;
 use super::xplane;
 use crate::COPY_AGAIN;
 use crate::collector::Collector;
-use crate::files::{Format, Input, plain_name};
+use crate::files::{Input, plain_name};
+use crate::formats::Format;
 
 const XPLANE: &str = ".xplane.pb";
 /// The JSON is cut off at a fixed number of events, and lacks the kernels' shapes.
