@@ -174,9 +174,10 @@ def test_a_cache_that_others_could_change_is_not_believed(trace, private_cache, 
 
 @pytest.mark.parametrize("disk", ["ro", "size=4k", "size=1m"])
 def test_every_verb_works_with_no_disk_to_write_to(trace, tmp_path, disk):
-    # The trace may lie in /tmp, so it is read through the working folder after /tmp is covered.
+    # The trace and the binary may lie in /tmp, so they are reached through /mnt.
     shutil.copy(LANESCOPE, tmp_path / "binary")
-    script = f"""for folder in /tmp /var/tmp; do mount -t tmpfs -o {disk} none $folder; done
+    script = f"""mount --bind . /mnt; cd /mnt
+        for folder in /tmp /var/tmp; do mount -t tmpfs -o {disk} none $folder; done
         export HOME=/var/tmp XDG_CACHE_HOME=/tmp/cache TMPDIR=/tmp
         for verb in report why last "report --html page.html" "export -o out.json --format chrome --to 1ms"; do
             ./binary $verb trace >/dev/null
