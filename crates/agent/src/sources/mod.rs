@@ -45,14 +45,14 @@ source::register![
 /// What sources keep for each thread where `thread_local!` will not do: because it is read on a hot
 /// path, in a signal handler, or after the thread's destructors. Zeros must be valid in each field.
 #[repr(C)]
-struct ThreadState {
+struct ThreadData {
     native: native::ThreadCalls,
     python_calls: Cell<python::switch::Switch>,
     pushed_ranges: markers::PushedRanges,
     delays: causal::delays::Account,
 }
 
-impl ThreadState {
+impl ThreadData {
     #[inline(always)]
     fn current() -> &'static Self {
         const { assert!(thread_block::SOURCES.can_hold::<Self>()) };

@@ -12,7 +12,7 @@ use lanescope_format::time::Nanos;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::board;
-use crate::sources::ThreadState;
+use crate::sources::ThreadData;
 
 /// One thread's delays. It starts as zeros.
 pub struct Account {
@@ -29,7 +29,7 @@ pub struct Account {
 }
 
 fn account() -> &'static Account {
-    &ThreadState::current().delays
+    &ThreadData::current().delays
 }
 
 /// Returns what the thread has settled in the experiment that `due` belongs to. What it settled in

@@ -22,7 +22,7 @@ use crate::core::filter;
 use crate::core::recorder::{self, Thread};
 use crate::core::source::Source;
 use crate::hook::objects::Object;
-use crate::sources::ThreadState;
+use crate::sources::ThreadData;
 use crate::sources::causal::{self, points};
 use crate::sources::python::tasks::Running;
 
@@ -37,7 +37,7 @@ impl Source for Markers {
     }
 
     fn thread_ending(&self) {
-        ThreadState::current().pushed_ranges.take();
+        ThreadData::current().pushed_ranges.take();
     }
 }
 

@@ -11,7 +11,7 @@ use lanescope_format::word::Head;
 use super::Token;
 use crate::core::guard;
 use crate::core::recorder::{self, Thread};
-use crate::sources::ThreadState;
+use crate::sources::ThreadData;
 use crate::sources::python::tasks::Running;
 
 /// Identifies a stack of ranges. Each API and domain sees only its own ranges, and is known by an
@@ -72,7 +72,7 @@ impl Begun {
 /// Pushes a range, and returns its level among its owner's, from 0.
 #[inline(always)]
 pub fn push(owner: Owner, begun: Begun) -> c_int {
-    let ranges = &ThreadState::current().pushed_ranges;
+    let ranges = &ThreadData::current().pushed_ranges;
     let mut stack = ranges.take().unwrap_or_default();
     if stack.len() == stack.capacity() {
         guard::run((), || stack.reserve(1));
@@ -95,7 +95,7 @@ pub fn push(owner: Owner, begun: Begun) -> c_int {
 #[inline(always)]
 pub fn pop(owner: Owner, loss: &str) -> c_int {
     let thread = Thread::current();
-    let ranges = &ThreadState::current().pushed_ranges;
+    let ranges = &ThreadData::current().pushed_ranges;
     let mut stack = ranges.take();
     let range = stack.as_mut().and_then(|stack| {
         let top = stack.iter().rposition(|range| range.owner == owner)?;

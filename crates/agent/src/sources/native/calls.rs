@@ -16,10 +16,10 @@ use super::patches::Function;
 use super::{UNRECORDED, stubs};
 use crate::core::recorder::{self, StoredSite, Thread, report_once};
 use crate::core::{clock, guard, os, side_stack};
-use crate::sources::ThreadState;
+use crate::sources::ThreadData;
 use crate::sources::shared::code;
 
-/// This source's part of a [`ThreadState`]. It starts as zeros.
+/// This source's part of a [`ThreadData`]. It starts as zeros.
 #[repr(C)]
 pub struct ThreadCalls {
     /// Heights count from here, so that all other stacks seem to lie below the thread's own.
@@ -34,7 +34,7 @@ pub struct ThreadCalls {
 impl ThreadCalls {
     #[inline(always)]
     pub(super) fn current() -> &'static Self {
-        &ThreadState::current().native
+        &ThreadData::current().native
     }
 
     pub(super) fn height(&self, address: usize) -> usize {

@@ -16,9 +16,9 @@ use super::patches::Function;
 use super::stubs;
 use crate::core::recorder::{self, Thread, throttle};
 use crate::core::{clock, thread_block};
-use crate::sources::ThreadState;
+use crate::sources::ThreadData;
 
-const CALLS: usize = thread_block::SOURCES.offset + offset_of!(ThreadState, native);
+const CALLS: usize = thread_block::SOURCES.offset + offset_of!(ThreadData, native);
 const FRAMES: usize = CALLS + offset_of!(ThreadCalls, frames);
 
 unsafe extern "C" {

@@ -18,7 +18,7 @@ use super::switch::{self, Switch};
 use super::{Interpreter, field, names, qualified_names, sampled, stack};
 use crate::core::recorder::{self, Thread, throttle};
 use crate::core::{clock, filter, guard};
-use crate::sources::ThreadState;
+use crate::sources::ThreadData;
 use crate::sources::shared::code::memory::OwnMemory;
 
 /// What the agent keeps in a code object's extra data, packed into one word.
@@ -109,7 +109,7 @@ pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) -> Verd
     let thread = Thread::current();
     match (
         stored.plain_site(),
-        ThreadState::current().python_calls.get(),
+        ThreadData::current().python_calls.get(),
     ) {
         (Some(site), _) if throttle::is_throttled(site) => {
             // SAFETY: `code` is a code object, and the caller holds the GIL.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{INTERPRETER, Interpreter, monitoring, profile_slot};
 use crate::core::life_cycle;
-use crate::sources::ThreadState;
+use crate::sources::ThreadData;
 
 /// Whether a thread's Python calls are recorded.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,7 +28,7 @@ static EARLIER_THREADS: OnceLock<Vec<i32>> = OnceLock::new();
 
 /// Whether the calling thread's calls are recorded. The first time, this decides it for the thread.
 pub fn is_on() -> bool {
-    let switch = &ThreadState::current().python_calls;
+    let switch = &ThreadData::current().python_calls;
     if !matches!(switch.get(), Switch::On | Switch::Off) {
         let tid = rustix::thread::gettid().as_raw_pid();
         let is_on = FOR_NEW_THREADS.load(Relaxed)
@@ -53,7 +53,7 @@ pub unsafe fn set(is_on: bool) {
     let is_at_start = !HAS_BEEN_SET.swap(true, Relaxed);
     let is_on = is_on && session.settings.options.python_calls;
     FOR_NEW_THREADS.store(is_on, Relaxed);
-    ThreadState::current()
+    ThreadData::current()
         .python_calls
         .set(if is_on { Switch::On } else { Switch::Off });
     // SAFETY: the caller holds the GIL.
