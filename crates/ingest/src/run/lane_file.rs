@@ -27,7 +27,7 @@ struct Piece {
     is_cut: bool,
     /// Blocks after this time are passed over, since the parts repeat their names.
     until: Option<Nanos>,
-    needs_restating: bool,
+    needs_keyframe: bool,
     /// Whether the piece stands for blocks that were dropped, and so has no place among the lane's
     /// offsets.
     is_prelude: bool,
@@ -130,7 +130,7 @@ impl Blocks {
         else {
             return Ok(());
         };
-        first.needs_restating = true;
+        first.needs_keyframe = true;
         self.offset = first.base;
         self.kept_from = first.first_clock()?;
         let names = Piece::of(
@@ -153,7 +153,7 @@ impl Blocks {
             return Ok(());
         };
         let mut piece = Piece {
-            needs_restating: true,
+            needs_keyframe: true,
             ..Piece::of(file, 0, 0..summary.len)
         };
         self.kept_from = piece.first_clock()?;
@@ -233,7 +233,7 @@ impl Blocks {
             match header
                 .filter(|header| piece.until.is_none_or(|until| header.clock.nanos <= until))
             {
-                Some(header) if header.is_keyframe && !piece.needs_restating => {}
+                Some(header) if header.is_keyframe && !piece.needs_keyframe => {}
                 Some(header) => return Ok(Some(header)),
                 None => {
                     self.pieces.pop_front();
@@ -265,7 +265,7 @@ impl Piece {
             committed: end,
             is_cut: false,
             until: None,
-            needs_restating: false,
+            needs_keyframe: false,
             is_prelude: false,
         }
     }
