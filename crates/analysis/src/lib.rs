@@ -32,17 +32,17 @@ pub enum Error {
         "cannot sort the trace in a temporary file: {0}\n  fix: set TMPDIR to a folder with free space"
     )]
     Spill(std::io::Error),
-    /// Of a fold that writes as it goes.
+    /// A fold that writes as it goes could not write.
     #[error(transparent)]
     Output(std::io::Error),
 }
 
-/// Both, from one pass over the trace.
+/// Returns the summary and the explanation, from one pass over the trace.
 pub fn summarize_and_explain(trace: &Trace) -> Result<(summary::Summary, why::Explanation)> {
     observe(trace, || ()).map(|(summary, explanation, ())| (summary, explanation))
 }
 
-/// The same, with a third fold in that pass.
+/// Returns the summary and the explanation, and runs a third fold in the same pass.
 pub fn observe<O: why::Observer>(
     trace: &Trace,
     new: impl Fn() -> O + Sync,

@@ -14,7 +14,7 @@ pub fn from_bytes(bytes: &[u8]) -> String {
     text
 }
 
-/// The same, with `None` for nothing.
+/// Converts bytes as [`from_bytes`] does, but returns `None` if there are none.
 pub fn unless_empty<T: From<String>>(bytes: &[u8]) -> Option<T> {
     (!bytes.is_empty()).then(|| from_bytes(bytes).into())
 }

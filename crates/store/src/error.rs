@@ -30,6 +30,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the path holds nothing that lanescope reads.
+    pub fn is_no_trace(&self) -> bool {
+        matches!(self, Self::Import(lanescope_ingest::Error::Unknown(_)))
+    }
+
     /// Whether the path is no run, though it may be another tool's trace.
     pub fn is_not_a_run(&self) -> bool {
         matches!(self, Self::Run(run::Error::NotARun(_)))

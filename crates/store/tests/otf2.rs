@@ -15,7 +15,7 @@ use lanescope_store::Trace;
 const JOB_NS: i64 = 1000;
 const RANKS: u32 = 3;
 const WORLD: &str = "MPI_COMM_WORLD";
-/// Of ranks 2 and 0, in that order.
+/// The communicator of ranks 2 and 0, in that order.
 const PAIR: &str = "comm-00000000000000ab";
 
 /// Process 0 is `mpirun`, the next six are ranks, and the last is a rank's child.
@@ -339,7 +339,7 @@ fn lines(trace: &Trace) -> Vec<String> {
     lines
 }
 
-/// With each run of spaces as one.
+/// Each run of spaces in the output counts as one.
 fn printed(anchor: &Path) -> String {
     let output = Command::new("otf2-print")
         .args(["-Werror", "-A"])

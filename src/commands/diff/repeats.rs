@@ -40,10 +40,9 @@ pub fn digest_each<T>(
         let entry = path.join(on_disk.strip_prefix(&folder)?);
         match input::open(&entry) {
             Err(error)
-                if matches!(
-                    error.downcast_ref(),
-                    Some(lanescope_ingest::Error::Unknown(_))
-                ) =>
+                if error
+                    .downcast_ref()
+                    .is_some_and(lanescope_store::Error::is_no_trace) =>
             {
                 left_out.push(entry)
             }
