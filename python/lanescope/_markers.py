@@ -5,8 +5,9 @@ The agent knows this file by its name, and keeps its functions out of the trace.
 
 from __future__ import annotations
 
-import os
 import sys
+
+from ._find_agent import public_table
 
 # `typing` takes longer to import than this module may.
 TYPE_CHECKING = False
@@ -17,44 +18,7 @@ if TYPE_CHECKING:
     Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _connect() -> Any:
-    """The agent's functions, or None. They are called with the GIL held, so no thread switches."""
-    if "LANESCOPE_RECORDING" not in os.environ:
-        return None
-    import ctypes as c
-
-    begin = c.PYFUNCTYPE(c.c_uint64, c.c_char_p, c.c_size_t, c.c_char_p, c.c_uint32)
-    parameter = c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_uint32, c.c_char_p, c.c_size_t)
-
-    class Api(c.Structure):
-        _fields_ = (
-            ("size", c.c_size_t),
-            ("begin", begin),
-            ("end", c.PYFUNCTYPE(None, c.c_uint64)),
-            ("mark", c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_char_p, c.c_uint32)),
-            ("counter", c.PYFUNCTYPE(None, c.c_char_p, c.c_size_t, c.c_double, c.c_char_p)),
-            ("set_paused", c.PYFUNCTYPE(None, c.c_uint32)),
-            ("parameter", parameter),
-            ("begin_in_task", begin),
-            ("parameter_in_task", parameter),
-        )
-
-    find = getattr(c.PyDLL(None), "lanescope_agent_api", None)
-    if find is None:
-        return None
-    find.restype = c.POINTER(Api)
-    api = find()
-    if api and api.contents.size < c.sizeof(Api):
-        print(
-            "warning: markers are not recorded: the lanescope command is older than this package\n"
-            "  fix: record with the command that was installed with the package",
-            file=sys.stderr,
-        )
-        return None
-    return api.contents if api else None
-
-
-_api = _connect()
+_api = public_table()
 if _api is not None:
     from _operator import index
     from _struct import pack

@@ -14,11 +14,15 @@ use crate::{AGENT, input};
 
 /// The demo program comes first. The package that it imports follows, since it may not be
 /// installed.
-const FILES: [(&str, &str); 3] = [
+const FILES: [(&str, &str); 4] = [
     ("demo.py", include_str!("../../examples/demo.py")),
     (
         "lanescope/__init__.py",
         include_str!("../../python/lanescope/__init__.py"),
+    ),
+    (
+        "lanescope/_find_agent.py",
+        include_str!("../../python/lanescope/_find_agent.py"),
     ),
     (
         "lanescope/_markers.py",

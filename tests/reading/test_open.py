@@ -231,7 +231,8 @@ def run_python(python, code, **changes):
 def test_markers_do_not_load_the_reader():
     code = "import sys; old = set(sys.modules); from lanescope import *; print(*set(sys.modules) - old, open)"
     loaded = run_python(sys.executable, code).replace("__future__ ", "").split()
-    assert (sorted(loaded[:2]), loaded[2]) == (["lanescope", "lanescope._markers"], "<built-in")
+    assert sorted(loaded[:3]) == ["lanescope", "lanescope._find_agent", "lanescope._markers"]
+    assert loaded[3] == "<built-in"
 
 
 def test_the_oldest_python_without_pyarrow_and_where_the_command_is_found(tmp_path):

@@ -40,7 +40,7 @@ def test_the_python_package(record, python):
         ("no number", None, None),
         ("queue", 3.0, "items"),
     ]
-    assert run.counts("file LIKE '%/_markers.py'") == {}
+    assert run.counts("file LIKE '%/_markers.py' OR file LIKE '%/_find_agent.py'") == {}
 
 
 def test_depth_counts_the_enclosing_spans_of_all_kinds(record):

@@ -31,6 +31,10 @@ macro_rules! library {
     };
 }
 
+/// The `lanescope` package's way to find the agent. A stand-in's package gets its own copy, so that
+/// it works where that package is not installed.
+pub(crate) const FIND_AGENT: &[u8] = include_bytes!("../../../python/lanescope/_find_agent.py");
+
 pub(crate) use {library, python_file};
 
 /// Each variable that must search the folder, and the subfolder that it gets. `PATH` comes apart.

@@ -52,6 +52,7 @@ pub(crate) const STAND_IN: StandIn = StandIn {
         ),
         python_file!("rocprofsys/__init__.py"),
         python_file!("rocprofsys/__main__.py"),
+        ("python/rocprofsys/_find_agent.py", install::FIND_AGENT),
         python_file!("rocprofsys/_agent.py"),
         python_file!("rocprofsys/_script.py"),
         python_file!("rocprofsys/config.py"),
@@ -63,6 +64,7 @@ pub(crate) const STAND_IN: StandIn = StandIn {
     ],
     hidden_python_files: &[
         "rocprofsys/__init__.py",
+        "rocprofsys/_find_agent.py",
         "rocprofsys/_agent.py",
         "rocprofsys/_script.py",
         "rocprofsys/profiler.py",

@@ -20,7 +20,7 @@ use self::arguments::Arguments;
 use self::experiment::Experiment;
 use self::finalize::Requests;
 use self::settings::Settings;
-use crate::install::python_file;
+use crate::install::{self, python_file};
 use crate::scratch_run::ScratchRun;
 use crate::{StandIn, Tracer, environment};
 
@@ -29,6 +29,7 @@ pub(crate) const STAND_IN: StandIn = StandIn {
     files: &[
         python_file!("scorep/__init__.py"),
         python_file!("scorep/__main__.py"),
+        ("python/scorep/_find_agent.py", install::FIND_AGENT),
         python_file!("scorep/_measurement.py"),
         python_file!("scorep/_script.py"),
         python_file!("scorep/helper.py"),
@@ -40,6 +41,7 @@ pub(crate) const STAND_IN: StandIn = StandIn {
     ],
     hidden_python_files: &[
         "scorep/__init__.py",
+        "scorep/_find_agent.py",
         "scorep/_measurement.py",
         "scorep/_script.py",
         "scorep/instrumenter.py",

@@ -33,7 +33,9 @@ pub fn is_own_package(file: &[u8]) -> bool {
     let mut hidden = session
         .iter()
         .flat_map(|session| &session.settings.customization.hidden_python_files);
-    file.ends_with(b"/lanescope/_markers.py") || hidden.any(|end| file.ends_with(end.as_bytes()))
+    file.ends_with(b"/lanescope/_markers.py")
+        || file.ends_with(b"/lanescope/_find_agent.py")
+        || hidden.any(|end| file.ends_with(end.as_bytes()))
 }
 
 /// Says whose code a file holds. `standard_library` is the folder of this interpreter's.

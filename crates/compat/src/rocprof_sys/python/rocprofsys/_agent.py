@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import os
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, TypeVar
 
+    from lanescope._find_agent import public_table, python_table
+
     Function = TypeVar("Function", bound=Callable[..., Any])
+else:
+    # `lanescope compat` copies that file into this package.
+    from ._find_agent import public_table, python_table
 
 _DOMAIN = b"rocprofsys"
 
 
 def _connect() -> Any:
-    """They are called with the GIL held. None if nothing is being recorded."""
-    if "LANESCOPE_RECORDING" not in os.environ:
+    """Returns the functions that this package needs, or None if nothing is being recorded."""
+    if (public := public_table()) is None or (python := python_table()) is None:
         return None
     import ctypes as c
-    from _functools import partial  # type: ignore[attr-defined]
+    from _functools import partial  # type: ignore[import-not-found]
     from types import SimpleNamespace
 
     process, function = c.PyDLL(None), c.PYFUNCTYPE
-    if not hasattr(process, "lanescope_push_named"):
-        return None
-    public, switches = (
-        function(c.POINTER(c.c_void_p))((name, process))()
-        for name in ("lanescope_agent_api", "lanescope_agent_python_api")
-    )
-    if not public:
-        return None
-    # By their places in the tables of c_api.rs and python_api.rs.
     return SimpleNamespace(
-        set_paused=function(None, c.c_uint32)(public[5]),
-        set_tracing=function(None, c.c_bool)(switches[1]),
-        is_tracing=function(c.c_bool, c.c_bool)(switches[2]),
+        set_paused=public.set_paused,
+        set_tracing=python.set_tracing,
+        is_tracing=python.is_tracing,
         push=partial(function(None, c.c_char_p, c.c_char_p)(("lanescope_push_named", process)), _DOMAIN),
         pop=function(None, c.c_char_p)(("lanescope_pop_named", process)),
         pause_thread=function(None)(("lanescope_pause_thread", process)),
@@ -48,7 +42,7 @@ _has_warned = False
 
 
 def agent() -> Any:
-    """With none, it says once that nothing is recorded: AMD's package would record by itself."""
+    """Returns the functions, or None with one warning: AMD's package would record by itself."""
     global _has_warned
     if _agent is None and not _has_warned:
         _has_warned = True
@@ -59,7 +53,7 @@ def agent() -> Any:
 
 
 def around(function: Function, start: Callable[[], object], stop: Callable[[], object]) -> Function:
-    """It does the work of `functools.wraps`, which would be recorded."""
+    """Wraps `function` between `start` and `stop`, without `functools.wraps`, which would be recorded."""
 
     def wrapper(*arguments: Any, **options: Any) -> Any:
         start()

@@ -17,7 +17,12 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
     from typing import Any, TypeVar
 
+    from lanescope._find_agent import public_table, python_table
+
     Function = TypeVar("Function", bound=Callable[..., Any])
+else:
+    # `lanescope compat` copies that file into this package.
+    from ._find_agent import public_table, python_table
 
 PLAIN, PHASE, ERROR = range(3)
 SIGNED, UNSIGNED, TEXT = 0, 1, 3
@@ -26,45 +31,14 @@ _kind, _socket_name, experiment_directory = os.environ.get("LANESCOPE_SCOREP", "
 
 
 def _connect() -> Any:
-    """The agent's public table and the one for this package, as one object; or None."""
-    if "LANESCOPE_RECORDING" not in os.environ or _kind == "dummy":
+    """Returns the agent's functions that this package needs, or None if nothing is being recorded."""
+    if _kind == "dummy" or (public := public_table()) is None or (python := python_table()) is None:
         return None
     import ctypes as c
     from types import SimpleNamespace
 
-    text, token, function = (c.c_char_p, c.c_size_t), c.c_uint64, c.PYFUNCTYPE
-    tables: dict[str, list[tuple[str, Any]]] = {
-        "lanescope_agent_api": [
-            ("size", c.c_size_t),
-            ("begin_marker", c.c_void_p),
-            ("end", function(None, token)),
-            ("mark", c.c_void_p),
-            ("counter", c.c_void_p),
-            ("set_paused", function(None, c.c_uint32)),
-            ("native_parameter", c.c_void_p),
-            ("begin_in_task", c.c_void_p),
-            ("parameter", function(None, *text, c.c_uint32, *text)),
-        ],
-        "lanescope_agent_python_api": [
-            ("begin", function(token, *text, c.c_char_p, c.c_uint32, c.c_void_p)),
-            ("set_tracing", function(None, c.c_bool)),
-            ("is_tracing", function(c.c_bool, c.c_bool)),
-            ("enter_function", function(None, c.py_object, *text)),
-            ("exit_function", function(None, c.py_object)),
-            ("now", function(c.c_uint64)),
-            ("rewind", function(None, c.c_uint64)),
-            ("save", function(None)),
-        ],
-    }
-    functions = {}
-    for symbol, fields in tables.items():
-        find = getattr(c.PyDLL(None), symbol, None)
-        if find is None:
-            return None
-        find.restype = c.POINTER(type("Table", (c.Structure,), {"_fields_": fields}))
-        if not (table := find()):
-            return None
-        functions.update({name: getattr(table.contents, name) for name, _ in fields})
+    functions = {name: getattr(python, name) for name, _ in python._fields_}
+    functions.update(end=public.end, set_paused=public.set_paused, parameter=public.parameter_in_task)
 
     # The agent's `Style`: a domain, a category, whether the filter applies, and whether the file is a path.
     style_types = (c.c_char_p, c.c_char_p, c.c_bool, c.c_bool)
@@ -82,9 +56,9 @@ agent = _connect()
 # A region keeps the place of its first use. Programs may put a step's number in each name.
 _MAX_PLACES = 100_000
 _places: dict[str, tuple[bytes, int, bytes, int]] = {}
-# By name, each with its thread. The latest comes last.
+# The thread and the token of each open region, by name. The latest comes last.
 _open_regions: dict[str, list[tuple[int, int]]] = {}
-# By thread, each with its time.
+# The name and the time of each thread's rewind marks.
 _rewind_marks: dict[int, list[tuple[str, int]]] = {}
 _has_complained = False
 _is_finalized = False
@@ -99,7 +73,7 @@ def _encode(text: str) -> tuple[bytes, int]:
 
 
 def place_of(caller: FrameType, file: object = None, line: int | None = None) -> tuple[str, int]:
-    """If either is missing, both come from the caller."""
+    """Returns the file and the line, or the caller's if either is missing."""
     if file is None or line is None:
         file, line = caller.f_globals.get("__file__"), caller.f_lineno
     return str(file), line or 0
@@ -113,7 +87,7 @@ def place_of_function(function: object, caller: FrameType) -> tuple[str, int]:
 
 
 def disguised(wrapper: Callable[..., Any], function: Function) -> Function:
-    """As `functools.update_wrapper`, which would be traced."""
+    """Does the work of `functools.update_wrapper`, which would be traced."""
     for name in ("__module__", "__name__", "__qualname__", "__doc__"):
         if hasattr(function, name):
             setattr(wrapper, name, getattr(function, name))
@@ -124,7 +98,7 @@ def disguised(wrapper: Callable[..., Any], function: Function) -> Function:
 
 
 def begin(name: str, file: str, line: int, kind: int = PLAIN) -> int:
-    """Returns the token for `agent.end`."""
+    """Enters a region, and returns the token for `agent.end`."""
     place = _places.get(name)
     if place is None:
         if len(_places) >= _MAX_PLACES:
