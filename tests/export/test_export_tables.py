@@ -96,6 +96,12 @@ def test_a_crashed_run_stays_crashed_and_a_pause_stays_a_pause(troubled, tmp_pat
     assert_troubles_show(Run(tmp_path / "out"))
 
 
+@pytest.mark.parametrize("format", ["rocpd", "rocprof-json", "rocprof-csv", "rocprof-pftrace"])
+def test_amds_formats_keep_where_a_hung_job_stood(tmp_path, format):
+    export(Run(TESTS / "data/runs/v1-nccl"), format, tmp_path / "out")
+    assert "stall at /tmp/demo/nccl_job.py:33" in lanescope("last", tmp_path / "out").stdout
+
+
 @pytest.mark.parametrize("phases", ["X", "BE"])
 @pytest.mark.parametrize("format", [*WHOLE, "otf2"])
 def test_calls_with_the_same_times_keep_their_nesting(tmp_path, format, phases):

@@ -5,7 +5,6 @@ use lanescope_export::fates::Fates;
 use lanescope_export::notes::{Notes, Purpose};
 use lanescope_export::{LeftOut, Pass, Rows};
 use lanescope_model::carried::{self, Row};
-use lanescope_model::table::TABLES;
 use lanescope_model::{Batch, Metric, OpKind, Process, SpanKind, TableSet};
 use lanescope_store::Trace;
 use rustc_hash::FxHashMap;
@@ -29,14 +28,6 @@ pub struct Carrying {
     pub allocations: bool,
     pub samples: bool,
     pub counters: bool,
-}
-
-/// The tables whose rows may be carried. Spans and ops, the largest, have records of AMD's.
-fn carried_tables() -> TableSet {
-    let names = TABLES.iter().map(|table| table.name);
-    TableSet::of(&Vec::from_iter(
-        names.filter(|name| !["spans", "device_ops"].contains(name)),
-    ))
 }
 
 impl Carrying {
@@ -267,8 +258,9 @@ impl<'a> ProcessData<'a> {
         if !self.has_carried_events {
             return Ok(());
         }
+        // Where threads stood at the end is carried too, and it comes only with all tables.
         Pass::over_process(self.trace, self.process.id, &self.selection.window)
-            .needing(carried_tables())
+            .needing(TableSet::ALL)
             .each_batch(|batch| {
                 self.carrying
                     .records_of(batch)
