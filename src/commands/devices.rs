@@ -89,7 +89,7 @@ fn describe(device: &Device, wanted: Option<&regex_lite::Regex>) -> String {
             }
         }
     }
-    if table.len() > 1 {
+    if table.row_count() > 1 {
         text += &table.take_text(io::stdout().is_terminal().then(terminal::width));
     }
     text.extend(

@@ -149,7 +149,7 @@ impl sql::Sink for AsTable {
             Cell::Real(value) => Field::Number(format!("{value:?}")),
             Cell::Text(text) => Field::Text(text.to_string()),
         }));
-        if self.table.len() == ROWS_PER_PAGE {
+        if self.table.row_count() == ROWS_PER_PAGE {
             ui::end_progress();
             self.out.write_all(self.table.take_text(None).as_bytes())?;
         }

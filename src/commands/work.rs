@@ -15,7 +15,7 @@ const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "-", env!("LANESCOPE_AGEN
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Work {
-    /// Of a run with so many processes.
+    /// Finds the events that tie the hosts' clocks together, in a run with this many processes.
     Ties {
         processes: usize,
     },

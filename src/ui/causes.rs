@@ -321,7 +321,7 @@ fn ranks(explanation: &Explanation, top: usize) -> String {
             ]);
         }
         text += &format!("\n{line}");
-        text.extend((table.len() > 1).then(|| table.take_text(Some(width()))));
+        text.extend((table.row_count() > 1).then(|| table.take_text(Some(width()))));
     } else {
         text += &trust::doubts(&explanation.rank_doubts);
     }

@@ -187,7 +187,7 @@ fn table(title: &str, items: &[ItemChange], least_ns: i64, top: usize) -> String
     } else {
         String::new()
     };
-    if table.len() > 1 {
+    if table.row_count() > 1 {
         format!("\n{}{more}", table.take_text(Some(width())))
     } else {
         String::new()

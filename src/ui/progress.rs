@@ -45,7 +45,7 @@ pub fn with_progress_of<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// For work that has begun to print.
+/// Takes the bar off the screen, for work that has begun to print its result.
 pub fn end_progress() {
     if let Some(bar) = current().take() {
         bar.finish_and_clear();

@@ -28,8 +28,8 @@ fn scaled(value: f64, units: &[&str]) -> String {
     let mut value = value;
     let mut unit = 0;
     while value.abs() >= 999.5 && unit + 1 < units.len() {
-        value = value / 1000.0;
-        unit = unit + 1;
+        value /= 1000.0;
+        unit += 1;
     }
     let decimals = if unit == 0 {
         0

@@ -39,7 +39,8 @@ impl Table {
         table
     }
 
-    pub fn len(&self) -> usize {
+    /// Counts the rows that have not been taken yet, with the headings if they are among them.
+    pub fn row_count(&self) -> usize {
         self.rows.len()
     }
 

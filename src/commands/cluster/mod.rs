@@ -129,7 +129,8 @@ impl Cluster {
 }
 
 fn read_result(results: &mut impl Read) -> io::Result<Vec<u8>> {
-    let (mut length, mut bytes) = ([0; 8], Vec::new());
+    let mut length = [0; 8];
+    let mut bytes = Vec::new();
     results.read_exact(&mut length)?;
     results
         .take(u64::from_le_bytes(length))
