@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from support.harness import LANESCOPE, PYTHON, Job, Run, environment, lanescope
+from support.harness import LANESCOPE, PYTHON, Job, Run, environment, lanescope, wait_until
 
 RANKS = "SELECT rank FROM processes WHERE rank IS NOT NULL ORDER BY 1"
 SPAWN = """
@@ -30,6 +30,16 @@ def finish(launchers):
     for launcher in launchers:
         launcher.stdin.close()
     return "".join(launcher.stderr.read() for launcher in launchers), [it.wait() for it in launchers]
+
+
+def run_together(path, environments, *options):
+    """Where nothing says how many launchers there are, each that finds itself the last prints a summary.
+
+    So none of these ends until all have started.
+    """
+    launchers = [start(path, variables, *options, code="open(0).read()") for variables in environments]
+    wait_until(lambda: len(list(path.glob("*.lane"))) == len(launchers))
+    return finish(launchers)
 
 
 def test_many_launchers_at_once_print_one_summary(tmp_path):
@@ -83,7 +93,7 @@ def test_two_jobs_aimed_at_one_folder_do_not_mix(tmp_path):
 
 
 def test_a_name_ties_launchers_that_have_no_ranks(tmp_path):
-    said, statuses = finish([start(tmp_path / "run", {}, "--job=night") for _ in range(3)])
+    said, statuses = run_together(tmp_path / "run", [{}] * 3, "--job=night")
     assert (statuses, said.count("Losses:")) == ([0] * 3, 1)
     assert Run(tmp_path / "run").value("SELECT count(*) FROM processes") == 3
 
@@ -128,7 +138,7 @@ def test_the_ranks_of_any_starter_fill_one_run(tmp_path, variables):
     def of_rank(rank):
         return {name: value.format(rank=rank) for name, value in variables.items()}
 
-    said, statuses = finish([start(tmp_path / "run", of_rank(rank)) for rank in range(3)])
+    said, statuses = run_together(tmp_path / "run", [of_rank(rank) for rank in range(3)])
     assert (statuses, said.count("Losses:")) == ([0] * 3, 1)
     assert Run(tmp_path / "run").column(RANKS) == [0, 1, 2]
 

@@ -115,7 +115,7 @@ const DISMISSALS: [u8; 4] = [129, 130, 141, 143];
 /// A job script goes on after its main command has raised an exception or run out of memory. One
 /// run does not tell that from a command whose status is an answer, or from a worker that is always
 /// killed. A second run does.
-pub struct BadEndings {
+pub(crate) struct BadEndings {
     /// The name of each such program, with a status that it ended with.
     all: BTreeSet<(String, u8)>,
     /// The failed processes that ran for a quarter of the run or more, and so may have been doing

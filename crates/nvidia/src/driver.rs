@@ -66,7 +66,7 @@ impl Driver {
 
     /// Returns the device's PCI address. NVML numbers devices in its own way, and finds them by
     /// this.
-    pub fn bus_id(&self, device: u32) -> Option<CString> {
+    pub(crate) fn bus_id(&self, device: u32) -> Option<CString> {
         ask(self.bus_id, device)
     }
 }

@@ -120,7 +120,7 @@ impl Binary {
 
     /// Returns the file that has the symbol table and the DWARF: the debug file, or else the binary
     /// itself.
-    pub fn debug_elf(&self) -> Result<Elf<'_>, Error> {
+    pub(crate) fn debug_elf(&self) -> Result<Elf<'_>, Error> {
         Ok(Elf::parse(
             &self.debug_file.as_ref().unwrap_or(&self.bytes)[..],
         )?)

@@ -82,7 +82,7 @@ impl Work {
     }
 
     /// Returns the part of `total` that is done at this time, at an even pace.
-    pub fn done_at(&self, time_ns: i64, total: u64) -> u64 {
+    fn done_at(&self, time_ns: i64, total: u64) -> u64 {
         let Range { start, end } = self.time;
         if time_ns >= end {
             return total;
