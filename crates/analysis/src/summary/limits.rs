@@ -108,13 +108,13 @@ impl Kernels {
         total: f64,
         weight: f64,
     ) {
-        let sums = self
+        let (_, known_total, known_weight) = self
             .known(kernel)
             .values
             .entry((metric.name.clone(), evidence))
             .or_insert((metric.clone(), 0.0, 0.0));
-        sums.1 = sums.1 + total;
-        sums.2 = sums.2 + weight;
+        *known_total += total;
+        *known_weight += weight;
     }
 
     pub fn withhold(&mut self, kernel: &str, reason: Withheld) {
