@@ -130,7 +130,7 @@ pub fn is_derived_file(path: &Path) -> bool {
 }
 
 fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
-    if folder.is_file() {
+    if folder.exists() && !folder.is_dir() {
         return Err(Error::NotARun(folder.into()));
     }
     let entries = std::fs::read_dir(folder)
