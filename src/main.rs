@@ -20,10 +20,13 @@ static AGENT: Agent = Agent {
 fn main() -> ExitCode {
     lanescope_sys::heap::keep_freed_memory();
     let outcome = match lanescope_compat::called_as() {
-        Some(stand_in) => stand_in(Tracer {
-            agent: AGENT,
-            open: input::open_own_recording,
-        }),
+        Some(stand_in) => {
+            lanescope_compat::refresh_folders();
+            stand_in(Tracer {
+                agent: AGENT,
+                open: input::open_own_recording,
+            })
+        }
         None => commands::run(),
     };
     ExitCode::from(outcome.unwrap_or_else(report_failure))

@@ -232,6 +232,13 @@ def test_avail_lists_settings_and_components(rocprof_sys):
     assert "no hardware counters" in rocprof_sys("avail", "-H").stderr
 
 
+@pytest.mark.parametrize("separator", ["_", "§"])
+def test_avail_takes_any_character_for_a_separator(rocprof_sys, separator):
+    usual = rocprof_sys("avail", "-S", "-d", "--csv").stdout.splitlines()
+    chosen = rocprof_sys("avail", "-S", "-d", "--csv", "--csv-separator", separator).stdout.splitlines()
+    assert list(csv.reader(chosen, delimiter=separator)) == list(csv.reader(usual))
+
+
 @pytest.mark.parametrize("name", ["made.cfg", "made.json"])
 def test_avail_writes_files_that_the_others_read(rocprof_sys, name):
     rocprof_sys("avail", "-G", name, "-d", USE_ROCPD="ON")

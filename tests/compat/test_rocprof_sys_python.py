@@ -1,5 +1,7 @@
 """rocprof-sys-python, `python -m rocprofsys`, and the package's `profile` and `noprofile`."""
 
+import os
+
 import pytest
 from lanescope.testing import check_timemory, check_trace
 from support.harness import PYTHON, TESTS, line_of
@@ -27,6 +29,13 @@ def test_builtin_records_within_profile_and_never_within_noprofile(profile, pyth
 def test_by_default_the_whole_script_is_recorded(profile, python_of_each_hook):
     found = profile("-MR", "rocprofsys_script", python=python_of_each_hook)
     assert found == [("Solver", 1, 0), ("loop", 2, 0), *RUN, ("outside", 1, 0)]
+
+
+def test_a_script_is_found_on_the_path_and_need_not_be_executable(rocprof_sys, tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/job.py").write_text("print(__file__)")
+    env = {"PATH": f"{tmp_path}/tools:{os.environ['PATH']}", "PYTHON_EXECUTABLE": PYTHON}
+    assert rocprof_sys("python", "--", "job.py", env=env).stdout == f"{tmp_path}/tools/job.py\n"
 
 
 def test_patterns(profile):

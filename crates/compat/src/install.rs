@@ -1,8 +1,9 @@
 //! Puts the stand-ins' commands, libraries, headers and Python packages into a folder. It never
 //! replaces a file that lanescope did not write.
 
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::{env, fs, io};
 
@@ -46,7 +47,7 @@ const SEARCH_PATHS: [(&str, &str); 4] = [
 ];
 
 /// This empty file marks a folder whose files are ours to replace.
-const STAMP: &str = ".lanescope-compat";
+pub(crate) const STAMP: &str = ".lanescope-compat";
 
 /// Writes all stand-ins into `folder`, and returns the shell lines that put them on the search
 /// paths.
@@ -112,8 +113,29 @@ fn linker_name(path: &str) -> Option<&str> {
         .filter(|name| *name != path)
 }
 
-/// Writes the libraries, headers and Python packages, without the commands. Each file appears by
-/// rename, since a running program may have the old one mapped.
+fn has_content(path: &Path, bytes: &[u8]) -> bool {
+    fs::read(path).is_ok_and(|content| content == bytes)
+}
+
+/// Whether the folder has each file as this binary would write it.
+pub(crate) fn is_up_to_date(folder: &Path) -> bool {
+    files().all(|(name, bytes)| has_content(&folder.join(name), bytes))
+}
+
+/// Puts a file in place by a rename, since a running program may have the old one mapped. The
+/// draft's name is random, since the ranks of a job may do this at once from several hosts.
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent)?;
+    let mut draft = tempfile::Builder::new()
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(parent)?;
+    draft.write_all(bytes)?;
+    draft.persist(path)?;
+    Ok(())
+}
+
+/// Writes the libraries, headers and Python packages that are missing or differ, but no command.
 pub(crate) fn write_files(folder: &Path) -> io::Result<()> {
     let mut names = files()
         .flat_map(|(name, _)| [Some(name), linker_name(name)])
@@ -129,10 +151,9 @@ pub(crate) fn write_files(folder: &Path) -> io::Result<()> {
     fs::write(folder.join(STAMP), "")?;
     for (name, bytes) in files() {
         let path = folder.join(name);
-        let draft = path.with_added_extension(std::process::id().to_string());
-        path.parent().map(fs::create_dir_all).transpose()?;
-        fs::write(&draft, bytes)?;
-        fs::rename(draft, path)?;
+        if !has_content(&path, bytes) {
+            replace(&path, bytes)?;
+        }
         if let Some(link) = linker_name(name)
             && let Err(error) = symlink(name.trim_start_matches("lib/"), folder.join(link))
             && error.kind() != io::ErrorKind::AlreadyExists

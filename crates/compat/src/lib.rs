@@ -11,6 +11,7 @@ mod environment;
 mod install;
 mod placeholders;
 mod processor;
+mod refresh;
 pub mod rocprof_sys;
 pub mod rocprofv3;
 mod scan;
@@ -29,6 +30,7 @@ use lanescope_store::Trace;
 use lanescope_terminal as terminal;
 
 pub use self::install::install;
+pub use self::refresh::refresh_folders;
 
 const STAND_INS: [StandIn; 4] = [
     rocprof_sys::STAND_IN,

@@ -129,6 +129,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         .unwrap_or_else(|error| error.exit());
     let options = level_zero_switches::choose(&metrics, options);
     let filter = arguments.filter.into_filter()?;
+    lanescope_compat::refresh_folders();
     let launcher_group = LauncherGroup::meet(
         arguments
             .output

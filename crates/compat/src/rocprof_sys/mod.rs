@@ -17,7 +17,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use lanescope_launch::Recording;
-use lanescope_sys::executable;
 use lanescope_terminal::{self as terminal, Warnings};
 
 use self::outputs::Outputs;
@@ -81,10 +80,13 @@ fn or_refuse<T>(outcome: Result<T>) -> T {
     })
 }
 
-/// Finds a file by its path, or else as a program on `PATH`. `what` names it in the error.
+/// Finds a file by its path, or else on `PATH`. It need not be executable, as a script or a library
+/// is often not. `what` names it in the error.
 fn find_file(name: &OsStr, what: &str) -> Result<PathBuf> {
-    let here = Some(PathBuf::from(name)).filter(|path| path.is_file());
-    here.or_else(|| executable::find(name)).with_context(|| {
+    let folders = environment::get("PATH");
+    let on_path = std::env::split_paths(&folders).map(|folder| folder.join(name));
+    let mut candidates = std::iter::once(PathBuf::from(name)).chain(on_path);
+    candidates.find(|path| path.is_file()).with_context(|| {
         format!(
             "there is no {what} {}\n  fix: give its path",
             name.display()

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use lanescope_export::destination;
 use lanescope_model::text::printable;
 use lanescope_terminal as terminal;
@@ -127,7 +127,7 @@ pub fn run(_: Tracer) -> Result<u8> {
         list.extend(rows);
         render(&line, separator, list)
     });
-    let text = texts.collect::<Result<Vec<_>>>()?.join("\n");
+    let text = texts.collect::<Vec<_>>().join("\n");
     let path = Path::new(line.value("output").unwrap_or("-"));
     destination::file(path, |out| Ok(out.write_all(text.as_bytes())?)).map(|()| 0)
 }
@@ -141,11 +141,9 @@ fn filters(line: &CommandLine) -> Result<Vec<Regex>> {
     line.patterns("filter")?.into_iter().map(build).collect()
 }
 
-fn separator(line: &CommandLine) -> Result<u8> {
-    match line.value("csv-separator").unwrap_or(",").as_bytes() {
-        [separator] => Ok(*separator),
-        _ => bail!("the value of --csv-separator is not valid\n  fix: give one ASCII character"),
-    }
+fn separator(line: &CommandLine) -> Result<char> {
+    let given = line.value("csv-separator").unwrap_or(",").parse().ok();
+    given.context("the value of --csv-separator is not valid\n  fix: give one character")
 }
 
 fn lists(line: &CommandLine, settings: &Settings) -> Vec<List> {
@@ -197,29 +195,35 @@ fn lists(line: &CommandLine, settings: &Settings) -> Vec<List> {
     lists
 }
 
-fn render(line: &CommandLine, separator: u8, mut list: List) -> Result<String> {
+fn render(line: &CommandLine, separator: char, mut list: List) -> String {
     if line.is_on("csv") {
-        let mut csv = csv::WriterBuilder::new()
-            .delimiter(separator)
-            .from_writer(Vec::new());
-        list.iter().try_for_each(|row| csv.write_record(row))?;
-        return Ok(String::from_utf8(csv.into_inner()?)?);
+        // The `csv` crate's separator is one byte, and this option takes any character.
+        let field = |text: &String| {
+            if text.contains([separator, '"', '\n', '\r']) {
+                format!("\"{}\"", text.replace('"', "\"\""))
+            } else {
+                text.clone()
+            }
+        };
+        let between = separator.to_string();
+        let join = |row: &Vec<String>| Vec::from_iter(row.iter().map(field)).join(&between) + "\n";
+        return list.iter().map(join).collect();
     }
     if line.is_on("markdown") {
         list.insert(1, vec!["---".into(); list[0].len()]);
         let fields = |row: &Vec<String>| {
             Vec::from_iter(row.iter().map(|text| printable(text).replace('|', "\\|")))
         };
-        return Ok(list
+        return list
             .iter()
             .map(|row| format!("| {} |\n", fields(row).join(" | ")))
-            .collect());
+            .collect();
     }
     let mut table = Table::new(&Vec::from_iter(list[0].iter().map(String::as_str)));
     list.into_iter()
         .skip(1)
         .for_each(|row| table.push(row.into_iter().map(Field::Text)));
-    Ok(table.take_text(None))
+    table.take_text(None)
 }
 
 fn config_paths(line: &CommandLine) -> Result<Vec<PathBuf>> {
