@@ -5,12 +5,11 @@
 //! under an agent of another version. So each recording begins with a look at the folders in use.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use lanescope_sys::executable;
 use lanescope_terminal as terminal;
 
 use crate::{environment, install};
@@ -37,12 +36,12 @@ pub fn refresh_folders() {
 
 /// Finds the folders that are on a search path, and the one whose link started this process.
 fn folders_in_use() -> BTreeSet<PathBuf> {
-    let started_as = Path::new(OsStr::from_bytes(rustix::param::linux_execfn().to_bytes()));
+    let link_folder = executable::started_as().and_then(Path::parent);
     let search_paths = ["PYTHONPATH", "LD_LIBRARY_PATH"].map(environment::get);
     search_paths
         .iter()
         .flat_map(env::split_paths)
-        .chain(started_as.parent().map(PathBuf::from))
+        .chain(link_folder.map(PathBuf::from))
         .map(|subfolder| subfolder.join(".."))
         .filter(|folder| folder.join(install::STAMP).exists())
         .filter_map(|folder| folder.canonicalize().ok())

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, FileType, Mode, OFlags};
 use rustix::process::{getgid, getuid};
@@ -81,6 +81,16 @@ pub fn find(name: impl AsRef<OsStr>) -> Option<PathBuf> {
     )?;
     let path = found.as_c_str().filter(|path| is_runnable(path))?;
     Some(OsStr::from_bytes(path.to_bytes()).into())
+}
+
+/// Returns the path that was given to exec to start this process, with its links not followed.
+pub fn started_as() -> Option<&'static Path> {
+    // SAFETY: the entry is 0, or the address of a C string that lasts as long as the process.
+    let path = unsafe {
+        let address = libc::getauxval(libc::AT_EXECFN) as *const libc::c_char;
+        (!address.is_null()).then(|| CStr::from_ptr(address))?
+    };
+    Some(Path::new(OsStr::from_bytes(path.to_bytes())))
 }
 
 /// Whether `path` is a regular file that this user may execute.
