@@ -73,6 +73,7 @@ pub enum Row {
     DeviceFaults(DeviceFault),
     Collectives(Collective),
     Clocks(HostClock),
+    #[serde(rename = "standstills")]
     BlockedThreads(BlockedThread),
     Backlog(CarriedBacklog),
 }
@@ -366,5 +367,20 @@ impl Row {
             | Self::Stalls(_)
             | Self::Clocks(_) => Vec::new(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_blocked_thread_keeps_the_name_that_earlier_exports_gave_it() {
+        let earlier = r#"{"frames":[],"table":"standstills","tid":746,"time_ns":30237599580}"#;
+        let record: Record = serde_json::from_str(earlier).unwrap();
+        assert_eq!(record.to_fields()["table"], "standstills");
+        let mut batch = Batch::default();
+        record.add_to(&mut batch, |site, sites| sites.add(site));
+        assert_eq!(batch.blocked_threads[0].tid, 746);
     }
 }
