@@ -114,16 +114,16 @@ class Trace:
         return self._json("why")
 
     def _request(self, table: str, **choices: object) -> dict[str, object]:
-        """Makes a request for `lanescope scan`."""
+        """Makes a request for `lanescope scan`. It holds copies, since a `Scan` sends it many times."""
         if table not in self.tables:
             raise KeyError(f"there is no table {table!r}; the tables are {', '.join(self.tables)}")
         whole = {"columns": [], "filters": [], "batch_size": _BATCH_SIZE, "schema_only": False}
-        return {"table": table, **whole, **choices}
+        return {"table": table, **whole, **json.loads(json.dumps(choices, default=_as_plain))}
 
     def _scan(self, request: dict[str, object]) -> pyarrow.RecordBatchReader:
         from . import _arrow
 
-        encoded = json.dumps(request, default=_as_plain).encode()
+        encoded = json.dumps(request).encode()
         return _arrow.reader(self._start("scan", "--", self.path, request=encoded))
 
     def _json(self, verb: str) -> dict[str, Any]:

@@ -124,6 +124,14 @@ def test_a_scan_has_the_rows_of_sql(trace, filters, where):
     assert max(batch.num_rows for batch in scan) <= 5
 
 
+def test_a_scan_keeps_the_values_that_its_filters_had(trace):
+    expected = Run(RUN).objects("SELECT id FROM spans WHERE depth IN (0, 1) ORDER BY id")
+    depths = [0, 1]
+    scans = [trace.scan("spans", ["id"], [("depth", "in", values)]) for values in (depths, iter(depths))]
+    depths.clear()
+    assert [scan.to_table().to_pylist() for scan in scans] == [expected, expected] != [[], []]
+
+
 def test_duckdb_and_polars_read_one_scan_many_times(trace):
     ops = trace.scan("device_ops")
     sql = "SELECT name, count(*), max(end_ns) FROM {} GROUP BY name ORDER BY name"
