@@ -78,6 +78,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Format::Arrow => refuse_terminal("Arrow", "result.arrows"),
         Format::Table | Format::Csv | Format::Json => {}
     }
+    // SAFETY: ignoring a signal installs no handler. Past `ulimit -f` SQLite's sorter then fails,
+    // and the command can say why.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let sql = &with_line_feeds(&arguments.sql);
     let trace = &input::open(&arguments.trace)?;
     let out = BufWriter::new(io::stdout());

@@ -9,7 +9,7 @@ use std::panic::RefUnwindSafe;
 use lanescope_sys::file::write_all_at;
 use tempfile::TempPath;
 
-/// Bytes wait in memory until there are this many, so a small file touches no disk.
+/// By default, bytes wait in memory until there are this many, so a small file touches no disk.
 const BUFFER_BYTES: usize = 256 << 10;
 /// Where no disk has room, a file may keep this much in memory.
 const MAX_BYTES_IN_MEMORY: usize = 1 << 30;
@@ -29,6 +29,8 @@ pub struct ScratchFile {
     /// How many bytes are in `place`. The rest are in `tail`.
     written_bytes: u64,
     tail: Vec<u8>,
+    /// The tail is written once it is this long.
+    buffer_bytes: usize,
     untried_places: Box<dyn Iterator<Item = Place> + Send + Sync + RefUnwindSafe>,
     /// Why the bytes are in memory, once every place has been tried.
     last_failure: Option<io::ErrorKind>,
@@ -58,8 +60,17 @@ impl ScratchFile {
             place: None,
             written_bytes: 0,
             tail: Vec::new(),
+            buffer_bytes: BUFFER_BYTES,
             untried_places: Box::new(places),
             last_failure: None,
+        }
+    }
+
+    /// Makes a file that has no name, and that stays in memory until it has this size.
+    pub fn in_memory_up_to(buffer_bytes: usize) -> Self {
+        Self {
+            buffer_bytes,
+            ..Self::default()
         }
     }
 
@@ -86,7 +97,7 @@ impl ScratchFile {
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<u64> {
         let offset = self.size_bytes();
         self.tail.extend_from_slice(bytes);
-        if self.tail.len() >= BUFFER_BYTES {
+        if self.tail.len() >= self.buffer_bytes {
             self.write_tail();
         }
         match self.last_failure {
@@ -95,7 +106,6 @@ impl ScratchFile {
         }
     }
 
-    /// Reads bytes that lie within one that [`Self::append`] was given.
     pub fn read(&self, offset: u64, len: u64) -> io::Result<Vec<u8>> {
         if offset
             .checked_add(len)
@@ -103,15 +113,26 @@ impl ScratchFile {
         {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        match self.place.as_ref().filter(|_| offset < self.written_bytes) {
-            Some(place) => {
-                let mut bytes = vec![0; len as usize];
-                place.file.read_exact_at(&mut bytes, offset).map(|()| bytes)
-            }
-            None => {
-                Ok(self.tail[(offset - self.written_bytes) as usize..][..len as usize].to_vec())
-            }
+        let mut bytes = vec![0; len as usize];
+        let len_on_disk = self.written_bytes.saturating_sub(offset).min(len);
+        let (from_disk, from_tail) = bytes.split_at_mut(len_on_disk as usize);
+        if let Some(place) = &self.place {
+            place.file.read_exact_at(from_disk, offset)?;
         }
+        let start_in_tail = offset.saturating_sub(self.written_bytes) as usize;
+        from_tail.copy_from_slice(&self.tail[start_in_tail..][..from_tail.len()]);
+        Ok(bytes)
+    }
+
+    /// Reads the whole file, a piece at a time.
+    pub fn pieces(&self) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+        let offsets = (0..self.size_bytes()).step_by(BUFFER_BYTES);
+        offsets.map(|offset| {
+            self.read(
+                offset,
+                (self.size_bytes() - offset).min(BUFFER_BYTES as u64),
+            )
+        })
     }
 
     /// Writes what is still in memory. Returns the file's name, if it has one and is whole.
@@ -180,9 +201,37 @@ impl ScratchFile {
     }
 }
 
+impl io::Write for ScratchFile {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.append(bytes).map(|_| bytes.len())
+    }
+
+    /// Does nothing, since what waits in memory can be read as well.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_read_may_begin_on_disk_and_end_in_memory() {
+        let mut scratch = ScratchFile::in_memory_up_to(4);
+        for piece in ["ab", "cde", "fg"] {
+            scratch.append(piece.as_bytes()).unwrap();
+        }
+        assert_eq!(scratch.written_bytes, 5);
+        for start in 0..=7 {
+            for end in start..=7 {
+                let bytes = scratch.read(start as u64, (end - start) as u64).unwrap();
+                assert_eq!(bytes, b"abcdefg"[start..end]);
+            }
+        }
+        assert!(scratch.read(6, 2).is_err());
+    }
 
     #[test]
     fn bytes_survive_the_way_from_memory_over_two_disks_and_back() {

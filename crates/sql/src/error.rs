@@ -52,6 +52,8 @@ impl Error {
         } else if cause.contains("integer overflow") {
             "use total() in place of sum(), or subtract the trace's start from the times first"
                 .into()
+        } else if error.sqlite_error_code() == Some(ErrorCode::SystemIoFailure) {
+            format!("{FIND_ROOM}, or raise ulimit -f")
         } else if error.sqlite_error_code() == Some(ErrorCode::DiskFull) {
             FIND_ROOM.into()
         } else if cause.contains("not authorized") || cause.contains("may not be modified") {

@@ -8,12 +8,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::io::{Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::rc::Rc;
 
 use lanescope_model::values::{Data, Values};
-use tempfile::SpooledTempFile;
+use lanescope_spill::ScratchFile;
 
 use crate::chunk::{Chunk, Packer};
 use crate::condition::{Condition, EVERYTHING, Test, ordinals};
@@ -75,7 +74,7 @@ enum Source {
         rows: i64,
     },
     SortedCopy {
-        file: RefCell<SpooledTempFile>,
+        file: ScratchFile,
         /// Where each page starts, and then where the last one ends.
         offsets: Vec<u64>,
     },
@@ -209,7 +208,7 @@ impl Index {
         })?;
         let mut sorted = session.sort(pieces.map(|pieces| Ok(pieces?)))?;
 
-        let mut file = SpooledTempFile::new(session.memory_bytes);
+        let mut file = ScratchFile::in_memory_up_to(session.memory_bytes);
         let mut offsets = vec![0];
         let mut extents = Vec::new();
         let mut packed = Vec::new();
@@ -224,10 +223,9 @@ impl Index {
             extents.extend(self.slots().into_iter().map(extent));
             packed.clear();
             Packer::new(&page).pack(&(0..page.len() as u32).collect::<Vec<_>>(), &mut packed);
-            file.write_all(&packed)?;
-            offsets.push(offsets[offsets.len() - 1] + packed.len() as u64);
+            file.append(&packed)?;
+            offsets.push(file.size_bytes());
         }
-        let file = file.into();
         let source = Source::SortedCopy { file, offsets };
         let dimensions = self.dimensions.clone();
         Ok(Self::new(
@@ -275,10 +273,7 @@ impl Index {
                 chunk
             }
             Source::SortedCopy { file, offsets } => {
-                let mut packed = vec![0; (offsets[number + 1] - offsets[number]) as usize];
-                let mut file = file.borrow_mut();
-                file.seek(SeekFrom::Start(offsets[number]))?;
-                file.read_exact(&mut packed)?;
+                let packed = file.read(offsets[number], offsets[number + 1] - offsets[number])?;
                 let mut chunk = Chunk::new(&self.scan.kinds());
                 chunk.unpack(&packed)?;
                 chunk

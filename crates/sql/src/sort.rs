@@ -6,18 +6,17 @@
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use lanescope_model::table::Cell;
 use lanescope_model::values::Values;
+use lanescope_spill::ScratchFile;
 
 use crate::chunk::{Chunk, Groups, Packer};
 use crate::condition::real_ordinal;
 
-/// The buffer through which each run is written and read.
+/// The buffer through which each run is read.
 const BUFFER_BYTES: usize = 128 << 10;
 
 pub struct SortKey<'a> {
@@ -122,7 +121,7 @@ impl Pieces {
 pub struct Sorter {
     max_pending_bytes: usize,
     pending: Pieces,
-    file: Option<File>,
+    file: ScratchFile,
     /// Where each sorted run lies in the file.
     runs: Vec<Range<u64>>,
 }
@@ -132,19 +131,16 @@ impl Sorter {
         Self {
             max_pending_bytes,
             pending: Pieces(Vec::new()),
-            file: None,
+            file: ScratchFile::default(),
             runs: Vec::new(),
         }
     }
 
     pub fn push(&mut self, pieces: &Pieces) -> io::Result<()> {
         if self.pending.0.len() > self.max_pending_bytes {
-            let file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
-            let mut out = BufWriter::with_capacity(BUFFER_BYTES, self.file.insert(file));
-            self.pending.write_sorted(&mut out)?;
-            out.flush()?;
-            let start = self.runs.last().map_or(0, |run| run.end);
-            self.runs.push(start..start + self.pending.0.len() as u64);
+            let start = self.file.size_bytes();
+            self.pending.write_sorted(&mut self.file)?;
+            self.runs.push(start..self.file.size_bytes());
             self.pending.0.clear();
         }
         self.pending.0.extend_from_slice(&pieces.0);
@@ -163,7 +159,7 @@ impl Sorter {
                 offset: 0,
                 unread,
             };
-            if run.fill(self.file.as_ref())? {
+            if run.fill(&self.file)? {
                 runs.push(run);
             }
         }
@@ -186,16 +182,14 @@ impl Run {
     }
 
     /// Reads until the next piece is whole. Returns false at the end of the run.
-    fn fill(&mut self, file: Option<&File>) -> io::Result<bool> {
+    fn fill(&mut self, file: &ScratchFile) -> io::Result<bool> {
         while self.piece().is_none() {
-            let Some(file) = file.filter(|_| !self.unread.is_empty()) else {
+            if self.unread.is_empty() {
                 return Ok(false);
-            };
+            }
             self.buffer.drain(..std::mem::take(&mut self.offset));
-            let held = self.buffer.len();
             let more = (self.unread.end - self.unread.start).min(BUFFER_BYTES as u64);
-            self.buffer.resize(held + more as usize, 0);
-            file.read_exact_at(&mut self.buffer[held..], self.unread.start)?;
+            self.buffer.extend(file.read(self.unread.start, more)?);
             self.unread.start += more;
         }
         Ok(true)
@@ -227,7 +221,7 @@ impl Eq for Run {}
 
 pub struct Sorted {
     runs: BinaryHeap<Run>,
-    file: Option<File>,
+    file: ScratchFile,
 }
 
 impl Sorted {
@@ -239,7 +233,7 @@ impl Sorted {
             let piece = run.piece().expect("a run in the heap has a whole piece");
             chunk.unpack(piece.rows)?;
             run.offset += piece.whole.len();
-            if !run.fill(self.file.as_ref())? {
+            if !run.fill(&self.file)? {
                 PeekMut::pop(run);
             }
         }

@@ -4,7 +4,7 @@
 mod anchor;
 mod metrics;
 
-use std::io::{self, BufWriter, Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::ops::RangeInclusive;
 use std::path::Path;
 
@@ -12,7 +12,7 @@ use anyhow::Result;
 use lanescope_analysis::nesting::{Item, Kind, Playback};
 use lanescope_model::{Batch, FileRequest, Loss, Pause, Pauses, Process, Site, SpanKind};
 use lanescope_otf2::meaning::Work;
-use lanescope_spill::{Block, Spool};
+use lanescope_spill::{Block, ScratchFile, Spool};
 use lanescope_store::Trace;
 
 use self::metrics::{METRICS, Matrix};
@@ -315,12 +315,10 @@ impl Profile {
             }
         }
         // A tar header has the member's length, so the XML is first written to a temporary file.
-        let mut xml = BufWriter::new(tempfile::tempfile()?);
+        let mut xml = ScratchFile::default();
         anchor::write(self, &mut xml)?;
-        let mut xml = xml.into_inner()?;
-        xml.rewind()?;
-        add_member(out, "anchor.xml", xml.metadata()?.len(), |out| {
-            io::copy(&mut xml, out).map(drop)
+        add_member(out, "anchor.xml", xml.size_bytes(), |out| {
+            xml.pieces().try_for_each(|piece| out.write_all(&piece?))
         })?;
         pad(out, 2 * TAR_BLOCK_LEN)
     }
