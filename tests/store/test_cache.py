@@ -5,13 +5,15 @@ import os
 import random
 import resource
 import shutil
+import signal
+import sqlite3
 import stat
 import subprocess
 import time
 
 import pytest
 from support import kineto
-from support.harness import LANESCOPE, PYTHON, Job, Run, environment, lanescope, with_own_mounts
+from support.harness import LANESCOPE, PYTHON, Job, Run, environment, lanescope, wait_until, with_own_mounts
 
 CALLS = 1_500_000
 PROGRAM = f"""
@@ -49,6 +51,10 @@ def write_profile(path, name="step"):
 def let_it_settle():
     """A file that changed within the file system's last tick is not cached."""
     time.sleep(0.02)
+
+
+def limit_file_size():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
 
 def totals(trace, **options):
@@ -152,6 +158,39 @@ def test_a_live_run_is_not_kept(tmp_path, private_cache):
     assert job.run.calls("branch") == CALLS // 8
 
 
+def test_a_hung_job_that_another_host_took_for_dead_is_alive_on_its_own(tmp_path, private_cache):
+    (tmp_path / "boot_id").write_text("00000000-0000-4000-8000-000000000001\n")
+    sql = "SELECT code FROM losses"
+    with Job(tmp_path / "run", PYTHON, "-c", PROGRAM + "print(flush=True); input()") as job:
+        job.read_line()
+        wait_until(lambda: job.run.calls("branch") == CALLS // 8)
+        # Nothing more is written to the run.
+        os.killpg(job.process.pid, signal.SIGSTOP)
+        let_it_settle()
+        script = f'mount --bind boot_id /proc/sys/kernel/random/boot_id; lanescope query run "{sql}"'
+        assert "events_dropped" in with_own_mounts(script, tmp_path).stdout
+        assert len(tables_in(private_cache)) == 1
+        codes = job.run.rows(sql)
+        assert ("still_running",) in codes and ("events_dropped",) not in codes
+
+
+def test_a_database_behind_a_link_is_read_again_when_only_its_log_changes(tmp_path, private_cache):
+    profile = kineto.Trace()
+    for step in range(3):
+        profile.kernel(step * 100, step * 100 + 30)
+    lanescope("export", profile.write(tmp_path / "t.json").path, "--format=rocpd", "-o", tmp_path / "t.db")
+    (tmp_path / "link.db").symlink_to("t.db")
+    database = sqlite3.connect(tmp_path / "t.db", isolation_level=None)
+    database.execute("PRAGMA journal_mode = WAL")
+    find = "SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE 'rocpd_kernel_dispatch%'"
+    (table,) = database.execute(find).fetchone()
+    for left in (2, 1):
+        database.execute(f"DELETE FROM {table} WHERE rowid = (SELECT max(rowid) FROM {table})")
+        let_it_settle()
+        assert Run(tmp_path / "link.db").rows("SELECT count(*) FROM device_ops") == [(left,)]
+    database.close()
+
+
 def test_readers_at_once_agree_and_leave_one_file(trace, private_cache):
     command = [LANESCOPE, "query", trace, TOTALS]
     readers = [
@@ -179,7 +218,7 @@ def test_every_verb_works_with_no_disk_to_write_to(trace, tmp_path, disk):
     script = f"""mount --bind . /mnt; cd /mnt
         for folder in /tmp /var/tmp; do mount -t tmpfs -o {disk} none $folder; done
         export HOME=/var/tmp XDG_CACHE_HOME=/tmp/cache TMPDIR=/tmp
-        for verb in report why last "report --html page.html" "export -o out.json --format chrome --to 1ms"; do
+        for verb in report why last "report --html a.html" "export -o a.json --format chrome --to 1ms"; do
             ./binary $verb trace >/dev/null
         done
         ./binary query trace "{TOTALS}" """
@@ -188,10 +227,45 @@ def test_every_verb_works_with_no_disk_to_write_to(trace, tmp_path, disk):
 
 
 def test_a_limit_on_the_size_of_files_changes_no_answer(trace):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+    assert totals(trace, preexec_fn=limit_file_size) == totals(trace)
 
-    assert totals(trace, preexec_fn=limit) == totals(trace)
+
+def test_a_second_report_builds_nothing_that_it_could_not_keep(recording, private_cache):
+    first = lanescope("report", "--json", recording, preexec_fn=limit_file_size).stdout
+    # A build would begin a file here.
+    folder = private_cache / "lanescope/traces"
+    os.utime(folder, (1e9, 1e9))
+    assert lanescope("report", "--json", recording, preexec_fn=limit_file_size).stdout == first
+    assert folder.stat().st_mtime == 1e9
+
+
+def test_a_build_first_removes_what_a_killed_one_left(recording, private_cache):
+    lanescope("report", recording)
+    abandoned = private_cache / "lanescope/traces/.tmpAbc123"
+    abandoned.write_bytes(b"half")
+    os.utime(abandoned, (1e9, 1e9))
+    # This build adds no entry, as when such files have taken all the room.
+    totals(recording, preexec_fn=limit_file_size)
+    assert not abandoned.exists() and not tables_in(private_cache)
+
+
+def test_a_large_group_by_outlasts_a_limit_on_the_size_of_files(record):
+    # These columns of so many rows take more than the 32 MB that a sort keeps in memory.
+    run = record(PYTHON, "-c", "def leaf(): pass\nfor _ in range(4_000_000): leaf()").path
+    sql = "SELECT sum(start_ns + self_ns + id > end_ns) FROM spans WHERE name = 'leaf' GROUP BY tid"
+    assert lanescope("query", run, sql, preexec_fn=limit_file_size).stdout.split()[-1] == "4000000"
+
+
+def test_a_sort_of_sqlites_own_names_the_limit_that_stops_it(recording):
+    sql = "SELECT * FROM spans ORDER BY lower(name)"
+    assert "ulimit -f" in lanescope("query", recording, sql, preexec_fn=limit_file_size, status=1).stderr
+
+
+def test_a_profile_is_exported_with_no_temporary_folder(recording, tmp_path):
+    lanescope("export", recording, "--format=cube", "-o", tmp_path / "with")
+    without = {"TMPDIR": str(tmp_path / "missing")}
+    lanescope("export", recording, "--format=cube", "-o", tmp_path / "without", env=without)
+    assert (tmp_path / "without").read_bytes() == (tmp_path / "with").read_bytes()
 
 
 def test_an_operator_and_its_kernel_of_the_same_name_are_reported_apart(tmp_path):

@@ -175,7 +175,13 @@ pub fn paths_of(path: &Path) -> BTreeSet<PathBuf> {
         .flatten()
         .flatten()
         .map(|entry| entry.path());
-    let log = PathBuf::from(OsString::from_iter([path.as_os_str(), "-wal".as_ref()]));
+    // SQLite keeps its log beside the database itself, and not beside a link to it.
+    let target = path
+        .is_symlink()
+        .then(|| path.canonicalize().ok())
+        .flatten();
+    let database = target.as_deref().unwrap_or(path);
+    let log = PathBuf::from(OsString::from_iter([database.as_os_str(), "-wal".as_ref()]));
     entries
         .chain([path.into(), log])
         .flat_map(|path| otf2::files_beside(&path).into_iter().chain([path]))

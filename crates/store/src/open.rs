@@ -61,12 +61,10 @@ fn salvage_if_folder(path: &Path) {
 fn open_files(path: &Path, progress: &Progress) -> Result<Parts> {
     let entry = Entry::of(path);
     if let Some(file) = entry.as_ref().and_then(cached_tables) {
-        return Ok(Parts::of_file(
-            file.index.header.restore(),
-            file,
-            path,
-            entry,
-        ));
+        let header = file.index.header.restore();
+        if !is_wrongly_taken_for_ended(&header, path) {
+            return Ok(Parts::of_file(header, file, path, entry));
+        }
     }
     match open_run(path, progress) {
         Err(error) if error.is_not_a_run() => {
@@ -76,9 +74,8 @@ fn open_files(path: &Path, progress: &Progress) -> Result<Parts> {
         opened => {
             let (header, run) = opened?;
             // A live run can end without a change to its files.
-            let has_ended = !header.processes.iter().any(|process| process.is_running);
             let entry = entry
-                .filter(|_| has_ended)
+                .filter(|_| !is_live(&header))
                 .and_then(|entry| entry.after_opening());
             Ok(Parts {
                 header,
@@ -89,6 +86,18 @@ fn open_files(path: &Path, progress: &Progress) -> Result<Parts> {
             })
         }
     }
+}
+
+fn is_live(header: &Header) -> bool {
+    header.processes.iter().any(|process| process.is_running)
+}
+
+/// Only a process's own host can see that it still runs, and hosts may share a cache. So a hung job
+/// may have been kept there as a dead one.
+fn is_wrongly_taken_for_ended(cached: &Header, path: &Path) -> bool {
+    cached.is_run
+        && cached.processes.iter().any(|process| process.has_vanished)
+        && Run::open(path, None).is_ok_and(|(header, _)| is_live(&header))
 }
 
 fn cached_tables(entry: &Entry) -> Option<TableFile> {

@@ -83,7 +83,7 @@ impl Parts {
             known_losses,
             origin,
             file: Mutex::new(file.map(Arc::new)),
-            was_read_before: OnceLock::new(),
+            is_worth_building: OnceLock::new(),
             loss_reasons: Mutex::new(loss_reasons),
             _archive: archive,
         };
@@ -101,7 +101,8 @@ struct Shared {
     origin: Origin,
     /// It stays locked while the file is built, so that other threads wait for that one.
     file: Mutex<Option<Arc<TableFile>>>,
-    was_read_before: OnceLock<bool>,
+    /// Whether a pass over everything builds the file, which is decided at the first.
+    is_worth_building: OnceLock<bool>,
     loss_reasons: Mutex<BTreeSet<String>>,
     _archive: Option<Unpacked>,
 }
@@ -289,19 +290,19 @@ impl Trace {
     /// Returns the run if a pass over everything should decode it, rather than read the file of
     /// tables. Building that file takes longer than one pass, so the first command that reads a run
     /// only leaves a note in the cache. A run that is read twice will likely be read again, so the
-    /// second command builds it.
+    /// second command builds it, if a disk has room: the file is about as large as the run.
     pub(crate) fn run_to_decode(&self) -> Option<&Run> {
         let run = self.as_run().filter(|_| !self.is_cached())?;
-        let was_read_before = self.entry.as_ref().is_some_and(|entry| {
-            *self.shared.was_read_before.get_or_init(|| {
-                let exists = entry.exists();
-                if !exists {
+        let is_worth_building = self.entry.as_ref().is_some_and(|entry| {
+            *self.shared.is_worth_building.get_or_init(|| {
+                let was_read_before = entry.exists();
+                if !was_read_before {
                     entry.create();
                 }
-                exists
+                was_read_before && cache::has_room_for(self.size_bytes())
             })
         });
-        (!was_read_before).then_some(run)
+        (!is_worth_building).then_some(run)
     }
 }
 

@@ -32,39 +32,38 @@ pub fn source_of(entry: &Path) -> Option<PathBuf> {
         .map(|bytes| OsString::from_vec(bytes).into())
 }
 
+fn age_of(path: &Path) -> Option<Duration> {
+    let modified = path.metadata().ok()?.modified().ok()?;
+    Some(modified.elapsed().unwrap_or_default())
+}
+
+/// Removes the drafts whose writers were interrupted or killed.
+pub fn remove_abandoned_drafts(folder: &Path) {
+    for path in children(folder).filter(|path| path.is_file()) {
+        if age_of(&path).is_some_and(|age| age > TIME_TO_LOCK)
+            && File::open(&path).is_ok_and(|draft| draft.try_lock_shared().is_ok())
+        {
+            _ = fs::remove_file(path);
+        }
+    }
+}
+
 /// Removes the abandoned drafts, the entries whose trace is gone or is that of `newest`, and the
 /// entries beyond the bounds.
 pub fn make_room_beside(newest: &Path) {
-    let with_age = |path: PathBuf| {
-        Some((
-            path.metadata()
-                .ok()?
-                .modified()
-                .ok()?
-                .elapsed()
-                .unwrap_or_default(),
-            path,
-        ))
+    let Some(folder) = newest.parent() else {
+        return;
     };
-    let others = newest
-        .parent()
-        .into_iter()
-        .flat_map(children)
-        .filter(|path| path != newest);
-    let mut by_age: Vec<_> = others.filter_map(with_age).collect();
+    remove_abandoned_drafts(folder);
+    let others = children(folder).filter(|path| path != newest && path.is_dir());
+    let mut by_age: Vec<_> = others
+        .filter_map(|path| Some((age_of(&path)?, path)))
+        .collect();
     by_age.sort();
     let newest_source = source_of(newest);
     let mut kept_bytes = 0;
     let mut kept_entries = 0;
     for (age, path) in by_age {
-        if !path.is_dir() {
-            if age > TIME_TO_LOCK
-                && File::open(&path).is_ok_and(|draft| draft.try_lock_shared().is_ok())
-            {
-                _ = fs::remove_file(path);
-            }
-            continue;
-        }
         let bytes: u64 = children(&path)
             .filter_map(|file| file.metadata().ok())
             .map(|file| file.len())

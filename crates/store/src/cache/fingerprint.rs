@@ -70,11 +70,15 @@ impl FileState {
         }
     }
 
-    /// Whether the file changed so lately that another change could still get the same time. Some
-    /// file systems keep only whole seconds, or even ones.
+    /// Some file systems keep only whole seconds, or even ones.
+    fn has_coarse_times(&self) -> bool {
+        self.changed.1 == 0
+    }
+
+    /// Whether the file changed so lately that another change could still get the same time.
     fn is_unsettled(&self) -> bool {
         let (seconds, nanoseconds) = self.changed;
-        let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 10 });
+        let tick = Duration::from_millis(if self.has_coarse_times() { 2000 } else { 10 });
         let since_epoch = Duration::new(seconds.max(0).cast_unsigned(), nanoseconds as u32);
         (SystemTime::UNIX_EPOCH + since_epoch)
             .elapsed()
@@ -128,6 +132,16 @@ impl Fingerprint {
         self.states().any(FileState::is_unsettled)
     }
 
+    /// Whether a file could be rewritten while it is read, and keep its stamp. Such a trace may
+    /// look settled by the time that reading ends, so this is asked before it begins. The files
+    /// that readers add are replaced whole, and so get another inode.
+    pub fn could_miss_a_change(&self) -> bool {
+        let recorded = self.0.iter().filter(|stamp| !is_derived_file(&stamp.path));
+        recorded
+            .filter_map(|stamp| stamp.state)
+            .any(|state| state.has_coarse_times() && state.is_unsettled())
+    }
+
     fn states(&self) -> impl Iterator<Item = &FileState> {
         self.0.iter().filter_map(|stamp| stamp.state.as_ref())
     }
@@ -139,5 +153,31 @@ impl Fingerprint {
             .iter()
             .filter(is_recorded)
             .eq(other.0.iter().filter(is_recorded))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whole_seconds_tell_versions_apart_only_once_they_have_passed() {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
+        let could_miss_a_change = |changed| {
+            let state = FileState {
+                len: 1,
+                inode: 1,
+                modified: changed,
+                changed,
+            };
+            let stamp = FileStamp {
+                path: "results.db".into(),
+                state: Some(state),
+            };
+            Fingerprint(vec![stamp]).could_miss_a_change()
+        };
+        assert!(could_miss_a_change((now, 0)));
+        assert!(!could_miss_a_change((now - 3, 0)));
+        assert!(!could_miss_a_change((now, 1)));
     }
 }

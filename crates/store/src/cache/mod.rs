@@ -18,7 +18,7 @@ use lanescope_format::run::disk::Reserve;
 use lanescope_model::shared_hash;
 use lanescope_spill::{Place, ScratchFile};
 use lanescope_sys::cache;
-use lanescope_sys::file::write_all_at;
+use lanescope_sys::file::{check_file_size_limit, write_all_at};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tempfile::{NamedTempFile, TempPath};
 
@@ -39,7 +39,9 @@ fn folders() -> impl Iterator<Item = PathBuf> {
 
 /// Makes a file in each cache folder in turn. Its lock tells other commands that its writer lives.
 fn drafts() -> impl Iterator<Item = NamedTempFile> {
-    let files = folders().filter_map(|folder| NamedTempFile::new_in(folder).ok());
+    // Abandoned drafts may be what leaves no room for this one.
+    let folders = folders().inspect(|folder| eviction::remove_abandoned_drafts(folder));
+    let files = folders.filter_map(|folder| NamedTempFile::new_in(folder).ok());
     files.inspect(|file| _ = file.as_file().try_lock())
 }
 
@@ -47,14 +49,22 @@ fn drafts() -> impl Iterator<Item = NamedTempFile> {
 pub fn new_draft() -> ScratchFile {
     ScratchFile::new(drafts().map(|draft| {
         let (file, path) = draft.into_parts();
-        // Like a recording, the cache never takes the last of a disk.
-        let room_bytes = Reserve::for_run_in(&path).measure(&path).headroom();
         Place {
             file,
+            room_bytes: room_bytes_at(&path),
             path: Some(path),
-            room_bytes,
         }
     }))
+}
+
+/// Like a recording, the cache never takes the last of a disk.
+fn room_bytes_at(path: &Path) -> u64 {
+    Reserve::for_run_in(path).measure(path).headroom()
+}
+
+/// Whether some cache folder could keep a file of this size.
+pub fn has_room_for(bytes: u64) -> bool {
+    check_file_size_limit(bytes).is_ok() && folders().any(|folder| room_bytes_at(&folder) >= bytes)
 }
 
 /// Removes what the cache holds of the trace at this path.
@@ -80,8 +90,9 @@ impl Entry {
     /// Returns `None` for a trace that is not worth caching, or whose changes could not be seen.
     pub fn of(trace: &Path) -> Option<Self> {
         let source = std::path::absolute(trace).ok()?;
-        let fingerprint =
-            Fingerprint::of(&source).filter(|files| files.total_bytes() >= MIN_TRACE_BYTES)?;
+        let fingerprint = Fingerprint::of(&source).filter(|files| {
+            files.total_bytes() >= MIN_TRACE_BYTES && !files.could_miss_a_change()
+        })?;
         // Another binary may read the trace differently, or lay the tables out differently.
         let binary = fs::metadata("/proc/self/exe").ok()?;
         let binary = (binary.len(), binary.modified().ok()?);
