@@ -21,7 +21,7 @@ fn main() -> ExitCode {
     lanescope_sys::heap::keep_freed_memory();
     let outcome = match lanescope_compat::called_as() {
         Some(stand_in) => {
-            lanescope_compat::refresh_folders();
+            lanescope_compat::refresh_folders(None);
             stand_in(Tracer {
                 agent: AGENT,
                 open: input::open_own_recording,

@@ -103,7 +103,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             "--end-to-end compares whole runs, and needs three or more\n  fix: raise --runs, or leave it out"
         );
     }
-    lanescope_compat::refresh_folders();
+    lanescope_compat::refresh_folders(Some(&settings.command[0]));
     let files = CausalFiles::open(&arguments.output.join("experiments"), arguments.reset)?;
     let profile = lanescope_causal::profile(AGENT, &settings)?;
     match profile.check() {

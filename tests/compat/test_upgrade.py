@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from support.harness import PYTHON, environment, lanescope
+from support.rocprof_sys import PROGRAMS
 from support.scorep import Scorep
 
 LIBRARY = "lib/librocprof-sys-user.so.1"
@@ -29,6 +30,16 @@ def inodes(folder):
 def test_record_refreshes_a_library_on_the_search_path(record, outdated, rocprofsys_api):
     # The program's own RUNPATH, which names a good copy, ranks below this variable.
     run = record(rocprofsys_api, env={"LD_LIBRARY_PATH": str(outdated / "lib")})
+    assert (run.calls("outer"), run.calls("inner"), run.stderr) == (1, 3, "")
+
+
+@pytest.mark.parametrize("rpath", ["{folder}/lib", "$ORIGIN/{relative}/lib"])
+def test_record_refreshes_a_library_that_the_program_names(record, outdated, compat, tmp_path, rpath):
+    rpath = rpath.format(folder=outdated, relative=outdated.name)
+    flags = [f"-I{compat}/include", f"-L{compat}/lib", f"-Wl,-rpath,/nowhere:{rpath}", "-lrocprof-sys-user"]
+    app = tmp_path / "app"
+    subprocess.run(["cc", PROGRAMS / "rocprofsys_api.c", "-pthread", *flags, "-o", app], check=True)
+    run = record(app)
     assert (run.calls("outer"), run.calls("inner"), run.stderr) == (1, 3, "")
 
 

@@ -5,6 +5,7 @@
 //! under an agent of another version. So each recording begins with a look at the folders in use.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -15,9 +16,9 @@ use lanescope_terminal as terminal;
 use crate::{environment, install};
 
 /// Rewrites the outdated files of each folder that the program may load from, and warns of a folder
-/// that it must not or cannot change.
-pub fn refresh_folders() {
-    for folder in folders_in_use() {
+/// that it must not or cannot change. `program` is the first word of its command, if that is known.
+pub fn refresh_folders(program: Option<&OsStr>) {
+    for folder in folders_in_use(program) {
         if install::is_up_to_date(&folder) {
             continue;
         }
@@ -34,13 +35,18 @@ pub fn refresh_folders() {
     }
 }
 
-/// Finds the folders that are on a search path, and the one whose link started this process.
-fn folders_in_use() -> BTreeSet<PathBuf> {
+/// Finds the folders that are on a search path or were linked into the program, and the one whose
+/// link started this process.
+fn folders_in_use(program: Option<&OsStr>) -> BTreeSet<PathBuf> {
+    let linked_in = program
+        .and_then(executable::find)
+        .and_then(|path| lanescope_symbols::library_folders(&path).ok());
     let link_folder = executable::started_as().and_then(Path::parent);
     let search_paths = ["PYTHONPATH", "LD_LIBRARY_PATH"].map(environment::get);
     search_paths
         .iter()
         .flat_map(env::split_paths)
+        .chain(linked_in.unwrap_or_default())
         .chain(link_folder.map(PathBuf::from))
         .map(|subfolder| subfolder.join(".."))
         .filter(|folder| folder.join(install::STAMP).exists())

@@ -1,5 +1,6 @@
 //! An ELF file, with the separate debug file that goes with it.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 use object::read::elf::ElfFile64;
-use object::{Endianness, Object, ObjectSymbol, SymbolKind};
+use object::{Endianness, Object, ObjectSymbol, SymbolKind, elf};
 
 use crate::dwarf::Inflated;
 
@@ -58,6 +59,27 @@ fn map(path: &Path) -> Result<Mmap, Error> {
         [0x7f, b'E', b'L', b'F', ..] => Ok(Elf::parse(&bytes[..]).map(drop).map(|()| bytes)?),
         _ => Err(Error::NotElf),
     }
+}
+
+/// Lists the folders in the RPATH and RUNPATH of a binary, with a leading `$ORIGIN` filled in.
+pub fn library_folders(path: &Path) -> Result<Vec<PathBuf>, Error> {
+    let bytes = map(path)?;
+    let table = Elf::parse(&bytes[..])?.elf_dynamic_table()?;
+    let mut origin = path.canonicalize()?;
+    origin.pop();
+    let expand = |folder: PathBuf| {
+        let below_origin = ["$ORIGIN", "${ORIGIN}"]
+            .into_iter()
+            .find_map(|word| folder.strip_prefix(word).ok());
+        below_origin.map(|rest| origin.join(rest)).unwrap_or(folder)
+    };
+    Ok(table
+        .iter()
+        .filter(|entry| matches!(entry.tag, elf::DT_RPATH | elf::DT_RUNPATH))
+        .filter_map(|entry| table.string(entry).ok())
+        .flat_map(|list| std::env::split_paths(OsStr::from_bytes(list)))
+        .map(expand)
+        .collect())
 }
 
 impl Binary {

@@ -6,7 +6,7 @@ mod dwarf;
 mod names;
 mod symbolizer;
 
-pub use self::binary::{Binary, Elf, Error, Symbol};
+pub use self::binary::{Binary, Elf, Error, Symbol, library_folders};
 pub use self::device_code::{DeviceCode, DeviceKernel};
 pub use self::dwarf::function_start;
 pub use self::names::{demangle, original, shorten, spellings, truncate};

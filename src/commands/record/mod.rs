@@ -129,7 +129,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         .unwrap_or_else(|error| error.exit());
     let options = level_zero_switches::choose(&metrics, options);
     let filter = arguments.filter.into_filter()?;
-    lanescope_compat::refresh_folders();
+    lanescope_compat::refresh_folders(Some(&arguments.command[0]));
     let launcher_group = LauncherGroup::meet(
         arguments
             .output
