@@ -1,12 +1,15 @@
 """Spans' ids and parents, and the recipes in docs/sql.md. crates/sql compares SQL with plain tables."""
 
+import os
+import pty
 import re
+import signal
 import subprocess
 
 import duckdb
 import pyarrow.ipc
 import pytest
-from support.harness import LANESCOPE, ROOT, TESTS, Run, lanescope
+from support.harness import LANESCOPE, ROOT, TESTS, Run, environment, lanescope
 
 RUN = Run(TESTS / "data/faults/item_in_loop")
 RECIPES = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/sql.md").read_text(), re.DOTALL)
@@ -57,3 +60,19 @@ def test_a_result_as_arrow():
     sql = "SELECT name, avg(self_ns) AS ns FROM spans GROUP BY name"
     stream = subprocess.check_output([LANESCOPE, "query", RUN.path, sql, "--format", "arrow"])
     assert pyarrow.ipc.open_stream(stream).read_all().to_pylist() == RUN.objects(sql)
+
+
+def test_a_long_query_shows_progress_on_a_terminal_and_stops_at_ctrl_c():
+    endless = "WITH RECURSIVE n AS (SELECT 1 UNION ALL SELECT 1 FROM n) SELECT count(*) FROM n"
+    screen, terminal = pty.openpty()
+    command = [LANESCOPE, "query", RUN.path, endless]
+    with subprocess.Popen(command, stderr=terminal, env=environment(TERM="xterm")) as query:
+        try:
+            shown = b""
+            while b"1s" not in shown:
+                shown += os.read(screen, 1000)
+        finally:
+            query.send_signal(signal.SIGINT)
+    assert query.returncode == -signal.SIGINT
+    os.close(screen)
+    os.close(terminal)

@@ -86,7 +86,7 @@ impl Table {
 
     /// The values of the columns at these positions, in these rows of the batch.
     pub fn values(&self, batch: &Batch, columns: &[usize], rows: &[u32]) -> Vec<Values> {
-        /// So many rows stay in the core's cache while one column after another is taken from them.
+        /// A tile stays in the core's cache while one column after another is taken from it.
         const TILE_ROWS: usize = 1024;
         let columns = columns.iter().map(|position| &self.columns[*position]);
         let mut gatherers: Vec<_> = columns

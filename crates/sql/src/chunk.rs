@@ -69,7 +69,7 @@ impl Chunk {
     }
 }
 
-/// Which of a chunk's rows have equal values in some columns.
+/// Divides a chunk's rows into groups that have equal values in some columns.
 pub struct Groups {
     /// The group of each row. Not every number below `count` need be in use.
     pub of_row: Vec<u32>,

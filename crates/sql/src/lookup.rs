@@ -59,7 +59,7 @@ pub struct Stretch {
 
 pub struct Index {
     scan: Scan,
-    /// These come in the order by which a copy is sorted.
+    /// A copy is sorted by the dimensions in this order.
     dimensions: Vec<Dimension>,
     source: Source,
     /// Has a box for each of the source's blocks or pages.

@@ -16,7 +16,7 @@ use crate::scan::{OrderTerm, Surplus, key_of};
 #[derive(Clone, Copy)]
 pub struct Variable {
     pub column: usize,
-    /// Which of `xFilter`'s arguments holds the value.
+    /// The position of its value among `xFilter`'s arguments.
     pub argument: usize,
     pub comparison: Comparison,
     /// The operator is `IS`.
@@ -29,9 +29,9 @@ pub struct Plan {
     pub table: &'static Table,
     pub columns: Vec<usize>,
     pub conditions: Vec<Condition>,
-    /// SQLite asks anew for each value of these.
+    /// SQLite asks for rows anew whenever a variable has a new value.
     pub variables: Vec<Variable>,
-    /// These are `IN` lists that come whole.
+    /// The `IN` lists whose members SQLite passes all at once.
     pub lists: Vec<Variable>,
     /// The order that SQLite has been promised, if any.
     pub order: Vec<OrderTerm>,
@@ -221,9 +221,9 @@ impl Plan {
     }
 
     /// Takes over the sorting in two cases. Columns with few distinct values are sorted many times
-    /// faster here. And a subquery for "the last row before this time" must not read all the earlier
-    /// ones for each time. SQLite sorts as well for other columns, and it alone knows if a further
-    /// condition or a limit leaves little to sort.
+    /// faster here. And a subquery for "the last row before this time" must not read all the
+    /// earlier ones for each time. SQLite sorts as well for other columns, and it alone knows if a
+    /// further condition or a limit leaves little to sort.
     fn take_order(&mut self, info: &mut IndexInfo, row_limit: Option<usize>, is_joined: bool) {
         let terms = info.order_bys().map(|term| {
             Some(OrderTerm {
@@ -299,7 +299,8 @@ impl Plan {
     }
 }
 
-/// How many rows a `LIMIT` and its `OFFSET` use up, if both are literals. SQLite still applies them.
+/// How many rows a `LIMIT` and its `OFFSET` use up, if both are literals. SQLite still applies
+/// them.
 fn row_limit(limits: &[Constraint], info: &IndexInfo) -> Option<usize> {
     let is_count = |limit: &Constraint| limit.operator == Operator::SQLITE_INDEX_CONSTRAINT_LIMIT;
     limits.iter().any(is_count).then_some(())?;

@@ -108,7 +108,7 @@ impl Scan {
         }]))
     }
 
-    /// Where a column that is read lies in a chunk.
+    /// Returns the position in a chunk of one of the scan's columns.
     pub fn slot_of(&self, column: usize) -> usize {
         let slot = self.columns.iter().position(|read| *read == column);
         slot.expect("the scan reads the column")

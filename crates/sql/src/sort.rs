@@ -72,8 +72,8 @@ impl<'a> Piece<'a> {
 }
 
 impl Pieces {
-    /// Cuts a chunk into pieces of at most `max_rows`. This is most of the work, and needs no sorter,
-    /// so it can run on any core.
+    /// Cuts a chunk into pieces of at most `max_rows`. This is most of the work, and needs no
+    /// sorter, so it can run on any core.
     pub fn new(chunk: &Chunk, keys: &[SortKey], max_rows: usize) -> Self {
         let mut bytes = Vec::new();
         let mut packer = Packer::new(chunk);
@@ -122,7 +122,7 @@ pub struct Sorter {
     max_pending_bytes: usize,
     pending: Pieces,
     file: ScratchFile,
-    /// Where each sorted run lies in the file.
+    /// The bytes of the file that each sorted run takes.
     runs: Vec<Range<u64>>,
 }
 
@@ -171,7 +171,7 @@ impl Sorter {
 struct Run {
     number: usize,
     buffer: Vec<u8>,
-    /// Where the next piece starts in the buffer.
+    /// The offset of the next piece in the buffer.
     offset: usize,
     unread: Range<u64>,
 }

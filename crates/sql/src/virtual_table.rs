@@ -149,7 +149,7 @@ struct Cursor<'a> {
     owner: &'a TraceTable,
     /// The number of the offer that `slots` is for.
     offer: Option<c_int>,
-    /// Where each of the table's columns lies in a chunk.
+    /// The position in a chunk of each of the table's columns.
     slots: Vec<usize>,
     /// The cursor stands on the first of these rows. There is none only at the end.
     current: Stretch,

@@ -1,5 +1,6 @@
 //! A query's result as Parquet or Arrow. A column there has one type, while in SQLite each value
-//! has its own. So the rows wait until the last has been seen, in a temporary file if they are many.
+//! has its own. So the rows wait until the last has been seen, in a temporary file if they are
+//! many.
 
 use std::io::{self, Write};
 

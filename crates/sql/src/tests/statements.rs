@@ -141,7 +141,8 @@ impl<'a> Statements<'a> {
             }
             _ => {
                 let join = self.pick(&["JOIN", "JOIN", "CROSS JOIN", "LEFT JOIN", "FULL JOIN"]);
-                let (on, conditions) = (self.conditions(b), self.conditions(a));
+                let on = self.conditions(b);
+                let conditions = self.conditions(a);
                 unordered(format!(
                     "SELECT {listed}, {sums}, sum(b.rowid), sum(a.rowid * b.rowid) FROM {} a {join} {} b \
                      ON {link} AND {on} WHERE {conditions} GROUP BY {listed}",
