@@ -268,7 +268,7 @@ impl Program {
         while program.spans.len() < span_count {
             let family = rng.usize(..4);
             let stack = &mut stacks[family];
-            let least_depth = [0, 3, 1, 5, 2][program.spans.len() * 5 / span_count];
+            let least_depth = [1, 3, 5, 2, 0][program.spans.len() * 5 / span_count];
             if stack.len() <= least_depth || rng.u8(..10) < 4 {
                 now_ns += rng.i64(0..2);
                 stack.push(OpenSpan {
