@@ -61,7 +61,8 @@ impl Access {
         columns.sort_unstable();
         columns.dedup();
         Ok(Self {
-            scan: Scan::new(&session.trace, plan.table, columns, plan.conditions.clone()),
+            scan: Scan::new(&session.trace, plan.table, columns, plan.conditions.clone())
+                .rolled_up(session.partials_of(plan.table)),
             session,
             plan,
             dimensions,

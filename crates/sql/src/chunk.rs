@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::condition::real_ordinal;
 
-/// Some rows of a table. The columns are those that the query uses, and then the rowids.
+/// Some rows of a table. The columns are those that the query uses, any partial results, and
+/// then the rowids.
 #[derive(Clone)]
 pub struct Chunk {
     pub columns: Vec<Values>,
@@ -98,6 +99,39 @@ impl Groups {
             }
         }
         groups
+    }
+
+    pub fn singletons(rows: usize) -> Self {
+        Self {
+            of_row: (0..rows as u32).collect(),
+            count: rows,
+        }
+    }
+
+    /// Makes each row of the marked groups a group of its own.
+    pub fn dissolve(&mut self, is_marked: &[bool]) {
+        for group in self
+            .of_row
+            .iter_mut()
+            .filter(|group| is_marked[**group as usize])
+        {
+            *group = self.count as u32;
+            self.count += 1;
+        }
+    }
+
+    /// Numbers the groups without gaps, in the order of their first rows, and returns those rows.
+    pub fn number_by_first_row(&mut self) -> Vec<usize> {
+        let mut numbers = vec![None; self.count];
+        let mut first_rows = Vec::new();
+        for (row, group) in self.of_row.iter_mut().enumerate() {
+            *group = *numbers[*group as usize].get_or_insert_with(|| {
+                first_rows.push(row);
+                first_rows.len() as u32 - 1
+            });
+        }
+        self.count = first_rows.len();
+        first_rows
     }
 
     fn split(&mut self, nulls: &[bool], value: impl Fn(usize) -> i64) {

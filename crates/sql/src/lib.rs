@@ -3,6 +3,7 @@
 //! Each table is a virtual table that hands filters, limits and used columns to the store, and
 //! gives just the results that a plain SQLite table would. A request takes this path:
 //!
+//! - `rollup` rewrites simple aggregates, so that each block is summed up before SQLite sees it.
 //! - `plan` decides what the table takes over from SQLite, and `estimate` what that costs.
 //! - `access` carries the plan out, as a `scan` the first time and through `lookup` after that.
 //! - `sort` groups rows for `GROUP BY`, and for look-ups that the store's order does not serve.
@@ -14,6 +15,7 @@ mod error;
 mod estimate;
 mod lookup;
 mod plan;
+mod rollup;
 mod scan;
 mod selection;
 mod session;
@@ -59,7 +61,7 @@ pub trait Sink {
 pub type Halt = Arc<dyn Fn() -> bool + Send + Sync + std::panic::RefUnwindSafe>;
 
 pub fn query<S: Sink>(trace: &Trace, sql: &str, sink: &mut S) -> Result<(), S::Error> {
-    run(Session::new(trace, None, MEMORY_BYTES), sql, sink)
+    run(trace, sql, None, MEMORY_BYTES, sink)
 }
 
 /// Runs a query for a server, until `halt` says to stop. From then on, all of SQLite in this
@@ -70,10 +72,17 @@ pub fn query_until<S: Sink>(
     halt: Halt,
     sink: &mut S,
 ) -> Result<(), S::Error> {
-    run(Session::new(trace, Some(halt), MEMORY_BYTES), sql, sink)
+    run(trace, sql, Some(halt), MEMORY_BYTES, sink)
 }
 
-fn run<S: Sink>(session: Rc<Session>, sql: &str, sink: &mut S) -> Result<(), S::Error> {
+fn run<S: Sink>(
+    trace: &Trace,
+    sql: &str,
+    halt: Option<Halt>,
+    memory_bytes: usize,
+    sink: &mut S,
+) -> Result<(), S::Error> {
+    let session = Session::new(trace, sql, halt, memory_bytes);
     let explain = |error| {
         let known = session.failure.take().or_else(|| session.check().err());
         known.unwrap_or_else(|| Error::of_sqlite(&error, sql))
@@ -81,8 +90,9 @@ fn run<S: Sink>(session: Rc<Session>, sql: &str, sink: &mut S) -> Result<(), S::
     let connection = connect(&session).map_err(explain)?;
     // A table learns that it is part of a join only after it has offered its first plan. So the
     // statement is planned twice, and the second time the table knows from the start.
-    connection.prepare(sql).map_err(explain)?;
-    let mut statement = connection.prepare(sql).map_err(explain)?;
+    let as_written = connection.prepare(sql).map_err(explain)?;
+    let to_run = session.rollup.as_ref().map_or(sql, |rollup| &rollup.sql);
+    let mut statement = connection.prepare(to_run).map_err(explain)?;
     let width = statement.column_count();
     if width == 0 {
         return Err(S::Error::from(Error::Query {
@@ -90,7 +100,7 @@ fn run<S: Sink>(session: Rc<Session>, sql: &str, sink: &mut S) -> Result<(), S::
             fix: error::EXAMPLE.into(),
         }));
     }
-    sink.columns(&statement.column_names().collect::<Vec<_>>())?;
+    sink.columns(&as_written.column_names().collect::<Vec<_>>())?;
     let mut rows = statement.query([]).map_err(explain)?;
     while let Some(row) = rows.next().map_err(explain)? {
         let mut cells = Vec::with_capacity(width);
@@ -121,10 +131,11 @@ fn type_name(kind: Type) -> &'static str {
     }
 }
 
-fn schema(table: &Table) -> String {
-    let columns: Vec<_> = (table.columns.iter())
-        .map(|column| format!("\"{}\" {}", column.name, type_name(column.kind)))
-        .collect();
+fn schema(table: &Table, partials: usize) -> String {
+    let own = (table.columns.iter())
+        .map(|column| format!("\"{}\" {}", column.name, type_name(column.kind)));
+    let hidden = (0..partials).map(|number| format!("{} HIDDEN", rollup::column_name(number)));
+    let columns: Vec<_> = own.chain(hidden).collect();
     format!("CREATE TABLE {} ({})", table.name, columns.join(", "))
 }
 
@@ -134,7 +145,7 @@ pub fn declared_types(sql: &str) -> rusqlite::Result<Vec<Type>> {
     let connection = Connection::open_in_memory()?;
     add_math(&connection)?;
     for table in TABLES {
-        connection.execute_batch(&schema(table))?;
+        connection.execute_batch(&schema(table, 0))?;
     }
     connection.execute(&format!("CREATE VIEW result AS {sql}"), [])?;
     let type_of = |name: String| {

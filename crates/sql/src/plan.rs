@@ -169,7 +169,9 @@ impl Plan {
         else {
             return Ok(false);
         };
-        let kind = self.table.columns[column].kind;
+        let Some(kind) = self.table.columns.get(column).map(|column| column.kind) else {
+            return Ok(false);
+        };
         if kind == Type::Text && !info.collation(index)?.eq_ignore_ascii_case("BINARY") {
             return Ok(false);
         }
@@ -226,8 +228,9 @@ impl Plan {
     /// further condition or a limit leaves little to sort.
     fn take_order(&mut self, info: &mut IndexInfo, row_limit: Option<usize>, is_joined: bool) {
         let terms = info.order_bys().map(|term| {
+            let column = usize::try_from(term.column()).ok();
             Some(OrderTerm {
-                column: term.column().try_into().ok()?,
+                column: column.filter(|column| *column < self.table.columns.len())?,
                 is_descending: term.is_order_by_desc(),
             })
         });
@@ -263,7 +266,7 @@ impl Plan {
     }
 
     /// What `EXPLAIN QUERY PLAN` shows.
-    pub fn describe(&self) -> String {
+    pub fn describe(&self, is_rolled_up: bool) -> String {
         let clause = |verb: &str, mut columns: Vec<usize>| {
             columns.dedup();
             let names: Vec<_> = columns
@@ -287,6 +290,7 @@ impl Plan {
                 "sort by",
                 self.order.iter().map(|term| term.column).collect(),
             ),
+            is_rolled_up.then(|| "sum up each block".into()),
             match self.surplus {
                 Surplus::None => None,
                 Surplus::After(count) | Surplus::Outranked(count, _) => {

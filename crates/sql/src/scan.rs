@@ -10,6 +10,8 @@ use lanescope_store::{Block, Filter, InOrder, Key, Result, Trace};
 
 use crate::chunk::{Chunk, Groups};
 use crate::condition::{self, Bounds, Condition, EVERYTHING, Test};
+use crate::estimate::is_nearly_unique;
+use crate::rollup::Partial;
 
 #[derive(Clone, Copy, Debug)]
 pub struct OrderTerm {
@@ -45,6 +47,8 @@ pub struct Scan {
     pub columns: Vec<usize>,
     pub conditions: Vec<Condition>,
     surplus: Surplus,
+    /// If there are any, equal rows are merged, and each gains these columns.
+    partials: Vec<Partial>,
     filter: Filter,
 }
 
@@ -62,16 +66,27 @@ impl Scan {
             columns,
             conditions,
             surplus: Surplus::None,
+            partials: Vec::new(),
         }
     }
 
     /// A scan of the same columns with further conditions.
     pub fn and(&self, more: impl IntoIterator<Item = Condition>) -> Self {
         let conditions = self.conditions.iter().cloned().chain(more).collect();
-        Self {
+        let scan = Self {
             surplus: self.surplus,
             ..Self::new(&self.trace, self.table, self.columns.clone(), conditions)
+        };
+        scan.rolled_up(&self.partials)
+    }
+
+    pub fn rolled_up(mut self, partials: &[Partial]) -> Self {
+        let mut operands = partials.iter().flat_map(|partial| partial.columns());
+        if operands.any(|column| key_of(self.table, column) == Some(Key::Parent)) {
+            self.filter = self.filter.with_parents();
         }
+        self.partials = partials.into();
+        self
     }
 
     /// Where the rows are ranked by a time or an id, the most promising block is read first. What
@@ -120,7 +135,9 @@ impl Scan {
             .columns
             .iter()
             .map(|column| self.table.columns[*column].kind);
-        kinds.chain([Type::Integer]).collect()
+        kinds
+            .chain(std::iter::repeat_n(Type::Integer, self.partials.len() + 1))
+            .collect()
     }
 
     /// The parts that may hold a row which meets the conditions, in the table's order.
@@ -165,9 +182,15 @@ impl Scan {
     }
 
     pub fn read(&self, part: &Part) -> Result<Chunk> {
+        let needs_values = !self.columns.is_empty()
+            || !self.conditions.is_empty()
+            || self
+                .partials
+                .iter()
+                .any(|partial| *partial != Partial::Rows);
         let batch = match &part.block {
             // Rows can be counted without being read.
-            _ if self.columns.is_empty() && self.conditions.is_empty() => Batch::default(),
+            _ if !needs_values => Batch::default(),
             Some(block) => self.trace.read(block, &self.filter)?,
             None => self.trace.header_batch(),
         };
@@ -177,7 +200,9 @@ impl Scan {
             test.retain(&mut rows, &values[0]);
         }
         self.drop_surplus(&batch, &mut rows);
+        let partials = self.roll_up(&batch, &mut rows);
         let mut columns = self.values(&batch, &self.columns, &rows);
+        columns.extend(partials);
         let rowids = rows.iter().map(|row| part.first_rowid + i64::from(*row));
         columns.push(Values {
             nulls: vec![false; rows.len()],
@@ -215,6 +240,34 @@ impl Scan {
         columns
     }
 
+    /// Returns the partial results of each group of equal rows, and keeps each group's first row.
+    fn roll_up(&self, batch: &Batch, rows: &mut Vec<u32>) -> Vec<Values> {
+        if self.partials.is_empty() {
+            return Vec::new();
+        }
+        let mut keys = self.columns.iter();
+        let mut groups = match keys.any(|column| is_nearly_unique(self.table, *column)) {
+            true => Groups::singletons(rows.len()),
+            false => Groups::new(rows.len(), &self.values(batch, &self.columns, rows)),
+        };
+        loop {
+            let first_indexes = groups.number_by_first_row();
+            let read = |column: usize| self.values(batch, &[column], rows).remove(0);
+            let results = self
+                .partials
+                .iter()
+                .map(|partial| partial.of_groups(&groups, read));
+            match results.collect::<std::result::Result<_, _>>() {
+                Ok(results) => {
+                    *rows = first_indexes.into_iter().map(|index| rows[index]).collect();
+                    return results;
+                }
+                // SQLite is to meet the overflow itself, since only `sum` fails on one.
+                Err(overflows) => groups.dissolve(&overflows),
+            }
+        }
+    }
+
     fn drop_surplus(&self, batch: &Batch, rows: &mut Vec<u32>) {
         match self.surplus {
             Surplus::After(count) => rows.truncate(count),
@@ -227,13 +280,9 @@ impl Scan {
                 condition::keep(rows, |index| ranks[index] <= last);
             }
             Surplus::Duplicates => {
-                let groups = Groups::new(rows.len(), &self.values(batch, &self.columns, rows));
-                let mut is_new = vec![true; groups.count];
-                let mut of_row = groups.of_row.iter();
-                rows.retain(|_| {
-                    let group = of_row.next();
-                    group.is_some_and(|group| std::mem::take(&mut is_new[*group as usize]))
-                });
+                let mut groups = Groups::new(rows.len(), &self.values(batch, &self.columns, rows));
+                let first_indexes = groups.number_by_first_row();
+                *rows = first_indexes.into_iter().map(|index| rows[index]).collect();
             }
             Surplus::None | Surplus::Outranked(..) => {}
         }

@@ -106,7 +106,8 @@ unsafe impl VTab for TraceTable {
             joined: RefCell::default(),
             sizes: RefCell::default(),
         };
-        Ok((CString::new(schema(table))?.into(), virtual_table))
+        let schema = schema(table, session.partials_of(table).len());
+        Ok((CString::new(schema)?.into(), virtual_table))
     }
 
     fn best_index(&self, info: &mut IndexInfo) -> rusqlite::Result<bool> {
@@ -121,7 +122,8 @@ unsafe impl VTab for TraceTable {
         let estimate = Estimate::new(&plan, size, self.session.trace.processes().len());
         info.set_estimated_rows(estimate.rows.ceil() as i64);
         info.set_estimated_cost(estimate.cost);
-        info.set_idx_str(&plan.describe())?;
+        let is_rolled_up = !self.session.partials_of(self.table).is_empty();
+        info.set_idx_str(&plan.describe(is_rolled_up))?;
         let mut offers = self.offers.borrow_mut();
         info.set_idx_num(offers.len() as c_int);
         offers.push(Offer {
@@ -136,7 +138,7 @@ unsafe impl VTab for TraceTable {
             base: ffi::sqlite3_vtab_cursor::default(),
             owner: self,
             offer: None,
-            slots: vec![0; self.table.columns.len()],
+            slots: vec![0; self.table.columns.len() + self.session.partials_of(self.table).len()],
             current: Chunk::new(&[Type::Integer]).into(),
             rest: Box::new(std::iter::empty()),
         })
@@ -165,8 +167,9 @@ impl Cursor<'_> {
             none => none.insert(Access::new(self.owner.session.clone(), plan.clone())?),
         };
         if self.offer.replace(number) != Some(number) {
-            for (slot, column) in access.columns().iter().enumerate() {
-                self.slots[*column] = slot;
+            let hidden = plan.table.columns.len()..self.slots.len();
+            for (slot, column) in access.columns().iter().copied().chain(hidden).enumerate() {
+                self.slots[column] = slot;
             }
         }
         self.current.rows = 0..0;

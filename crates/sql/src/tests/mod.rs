@@ -13,7 +13,6 @@ use rusqlite::types::Value;
 use rusqlite::{Connection, params_from_iter};
 
 use self::statements::{Statement, Statements};
-use crate::session::Session;
 use crate::{Error, MEMORY_BYTES, Sink, query_until, run, schema, to_cell};
 
 /// With so little memory every sort spills, and a cache holds one block.
@@ -38,7 +37,7 @@ impl Sink for Lines {
 fn plain_copy(trace: &Trace) -> Connection {
     let connection = Connection::open_in_memory().unwrap();
     for table in TABLES {
-        connection.execute_batch(&schema(table)).unwrap();
+        connection.execute_batch(&schema(table, 0)).unwrap();
     }
     let to_value = |cell: Cell| match cell {
         Cell::Null => Value::Null,
@@ -69,7 +68,7 @@ fn plain_copy(trace: &Trace) -> Connection {
 
 fn lines(trace: &Trace, sql: &str, memory_bytes: usize) -> Vec<String> {
     let mut lines = Lines::default();
-    let outcome = run(Session::new(trace, None, memory_bytes), sql, &mut lines);
+    let outcome = run(trace, sql, None, memory_bytes, &mut lines);
     outcome.unwrap_or_else(|error| panic!("{sql}: {error}"));
     lines.0
 }
@@ -108,7 +107,7 @@ fn compare(trace: &Trace, plain: &Connection, Statement { sql, is_ordered }: &St
 
 #[test]
 fn random_statements_give_what_plain_tables_do() {
-    const STATEMENTS: usize = 1000;
+    const STATEMENTS: usize = 2000;
     let trace = traces::trace(5, 30);
     let plain = plain_copy(&trace);
     let mut statements = Statements::new(1, &plain);
@@ -130,10 +129,13 @@ fn joins_and_groups_across_the_blocks_of_a_process() {
     // These only make the copy quick.
     let indexes =
         "CREATE INDEX by_end ON spans (tid, end_ns); CREATE INDEX by_parent ON spans (parent);
-                   CREATE INDEX by_launch ON device_ops (launch_ns)";
+                   CREATE INDEX by_launch ON device_ops (launch_ns); CREATE INDEX by_id ON spans (id);
+                   CREATE INDEX by_correlation ON spans (correlation); PRAGMA automatic_index = 0";
     plain.execute_batch(indexes).unwrap();
     for sql in [
         "SELECT name, file, count(*), group_concat(self_ns) FROM spans GROUP BY name, file",
+        "SELECT lower(name), count(*), avg(end_ns - start_ns), max(parent) FROM spans GROUP BY 1",
+        "SELECT stream, total(bytes), avg(bytes), count(bytes) FROM device_ops GROUP BY 1",
         "SELECT start_ns FROM spans WHERE name = 'step' ORDER BY start_ns DESC LIMIT 5",
         "SELECT c.name, p.name, count(*) FROM spans c JOIN spans p ON p.id = c.parent GROUP BY 1, 2",
         "SELECT sum((SELECT sum(c.self_ns) FROM spans c WHERE c.parent = p.id)) FROM spans p",
@@ -148,6 +150,7 @@ fn joins_and_groups_across_the_blocks_of_a_process() {
             sql: sql.into(),
             is_ordered: true,
         };
+
         assert!(compare(&trace, &plain, &statement) > 0);
     }
 }
@@ -161,6 +164,10 @@ fn a_table_takes_over_filters_limits_and_groups_and_the_smaller_side_drives_a_jo
             &["filter by tid, name; limit 3"][..],
         ),
         ("FROM spans GROUP BY name", &["sort by name"]),
+        (
+            ", count(*) FROM spans GROUP BY name",
+            &["sum up each block"],
+        ),
         ("FROM spans WHERE id IN (1, 2)", &["look up by id"]),
         (
             "FROM spans s JOIN device_ops o USING (correlation) GROUP BY o.name",
@@ -182,6 +189,24 @@ fn a_table_takes_over_filters_limits_and_groups_and_the_smaller_side_drives_a_jo
             .all(|(line, step)| line.contains(step));
         assert!(is_expected && plan.len() == steps.len(), "{sql}: {plan:#?}");
     }
+}
+
+#[test]
+fn a_sum_that_overflows_within_a_block_fails() {
+    let sql = "SELECT sum(bytes) FROM device_ops WHERE bytes > 0";
+    let outcome = run(
+        &traces::trace(1, 1000),
+        sql,
+        None,
+        MEMORY_BYTES,
+        &mut Lines::default(),
+    );
+    assert!(
+        outcome
+            .unwrap_err()
+            .to_string()
+            .contains("integer overflow")
+    );
 }
 
 #[test]

@@ -110,7 +110,7 @@ impl<'a> Statements<'a> {
             sql,
             is_ordered: false,
         };
-        match self.random.u32(..14) {
+        match self.random.u32(..17) {
             0 | 1 => unordered(format!("SELECT rowid, * {from}")),
             2 => ordered(format!("SELECT {listed} {from} ORDER BY {order} {limit}")),
             3 => unordered(format!("SELECT {listed}, {sums} {from} GROUP BY {listed}")),
@@ -129,6 +129,11 @@ impl<'a> Statements<'a> {
             )),
             9 => unordered(format!(
                 "SELECT rowid, (SELECT count(*) {inner}), (SELECT max({key}) {inner}) {from}"
+            )),
+            11 => unordered(format!("SELECT {} {from}", self.simple_sums(a))),
+            12 | 13 => unordered(format!(
+                "SELECT {listed}, {} {from} GROUP BY {listed} HAVING count(*) != 2",
+                self.simple_sums(a)
             )),
             10 => {
                 let bound = format!("{key} {} {other}", self.pick(&["<", "<=", ">", ">="]));
@@ -168,6 +173,26 @@ impl<'a> Statements<'a> {
     fn column(&mut self, source: Source) -> String {
         let name = self.pick(&source.columns.split(' ').collect::<Vec<_>>());
         format!("{}.{name}", source.alias)
+    }
+
+    /// Aggregates that are worked out for each block.
+    fn simple_sums(&mut self, source: Source) -> String {
+        let operands: &[_] = match source.table {
+            "spans" => &[
+                "a.self_ns",
+                "line",
+                "parent",
+                "correlation",
+                "end_ns - a.start_ns",
+            ],
+            "device_ops" => &["stream", "launch_tid", "start_ns - launch_ns"],
+            _ => &["process"],
+        };
+        let calls = [(); 2].map(|()| {
+            let function = self.pick(&["count", "sum", "total", "avg", "min", "max"]);
+            format!("{function}({})", self.pick(operands))
+        });
+        calls[..self.random.usize(1..3)].join(", ")
     }
 
     fn collation(&mut self) -> &'static str {
