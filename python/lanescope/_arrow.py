@@ -32,13 +32,19 @@ def reader(command: Command) -> pyarrow.RecordBatchReader:
 
 
 def _read(command: Command) -> Iterator[pyarrow.Schema | pyarrow.RecordBatch]:
+    """Further streams may follow the first. They hold more rows, in narrower types that spare the pipe."""
     with command:
         try:
             stream = pyarrow.ipc.open_stream(command.output)
             schema = _for_pandas(stream.schema)
             yield schema
-            for batch in stream:
-                yield batch.replace_schema_metadata(schema.metadata)
+            while True:
+                for batch in stream:
+                    columns = [column.cast(kind) for column, kind in zip(batch.columns, schema.types)]
+                    yield pyarrow.RecordBatch.from_arrays(columns, schema=schema)
+                if not command.output.peek(1):
+                    break
+                stream = pyarrow.ipc.open_stream(command.output)
         except (pyarrow.ArrowInvalid, OSError):
             # The stream was cut short, and the command knows why.
             command.finish()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import os
 import shutil
 import subprocess
@@ -58,7 +59,7 @@ class Command:
         self._stop = weakref.finalize(self, _stop, self._process)
         self._program = arguments[0]
         self._warn = warn
-        self.output = cast(IO[bytes], self._process.stdout)
+        self.output = cast(io.BufferedReader, self._process.stdout)
         # A larger pipe only saves time, and a user's allowance for pipes may be spent.
         with contextlib.suppress(OSError):
             fcntl.fcntl(self.output, _F_SETPIPE_SZ, _PIPE_BYTES)

@@ -1,5 +1,6 @@
 //! `lanescope scan`, through which the Python package reads a table. It takes a request as JSON on
-//! stdin, and writes the rows to stdout in Arrow's streaming format.
+//! stdin, and writes Arrow streams to stdout, one after another. The first has only the schema.
+//! Each of the others has some rows, in types that the reader must cast to that schema.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -26,7 +27,7 @@ struct Request {
     columns: Vec<String>,
     filters: Vec<RowFilter>,
     batch_size: NonZeroUsize,
-    /// The stream is to end after its schema.
+    /// No rows are wanted.
     schema_only: bool,
 }
 
@@ -45,13 +46,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .map(|column| (column.name, column.kind));
     let batcher = Batcher::new(columns, request.batch_size.get());
     destination::file(Path::new("-"), |out| {
-        let mut stream = Stream::new(out, &batcher)?;
+        Stream::new(&mut *out, &batcher)?.finish()?;
         if !request.schema_only {
-            for batches in selection.map(move |columns| batcher.batches(columns))? {
-                stream.write(&batches??)?;
+            for stream in selection.map(move |columns| batcher.compact_stream(columns))? {
+                out.write_all(&stream??)?;
             }
         }
-        Ok(stream.finish()?)
+        Ok(())
     })?;
     input::mention_losses(&trace, &arguments.trace);
     Ok(())

@@ -6,9 +6,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::cast::AsArray;
+use arrow_array::types::{Int8Type, Int16Type, Int32Type};
 use arrow_array::{Array, ArrayRef, DictionaryArray, Float64Array, Int64Array};
-use arrow_array::{RecordBatch, StringArray, UInt32Array};
-use arrow_buffer::{BooleanBuffer, NullBuffer};
+use arrow_array::{
+    ArrowPrimitiveType, NullArray, PrimitiveArray, RecordBatch, StringArray, UInt32Array,
+};
+use arrow_buffer::{ArrowNativeType, BooleanBuffer, NullBuffer};
 use arrow_ipc::writer::StreamWriter;
 use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
 use lanescope_model::table::Type;
@@ -76,6 +79,24 @@ impl Batcher {
         Ok(ranges.into_iter().map(batch).collect::<Result<_, _>>()?)
     }
 
+    /// Returns a whole stream of these rows alone, in the smallest types that hold their values. It
+    /// has about a quarter of the bytes, so a reader that casts it to the true types gets its rows
+    /// sooner than if a pipe carried those.
+    pub fn compact_stream(&self, columns: Vec<Values>) -> Result<Vec<u8>> {
+        let ranges = self.cut(&columns);
+        let names = self.schema.fields().iter().map(|field| field.name());
+        let arrays = columns
+            .into_iter()
+            .map(|values| compacted(to_array(values)));
+        let whole = RecordBatch::try_from_iter(names.zip(arrays))?;
+        let bytes = Vec::with_capacity(whole.get_array_memory_size() * 5 / 4);
+        let mut writer = StreamWriter::try_new(bytes, whole.schema_ref())?;
+        for rows in ranges {
+            writer.write(&whole.slice(rows.start, rows.len()))?;
+        }
+        Ok(writer.into_inner()?)
+    }
+
     fn cut(&self, columns: &[Values]) -> Vec<Range<usize>> {
         let longest_word = |values: &Values| match &values.data {
             Data::Text { words, .. } => words.iter().map(str::len).max().unwrap_or(0),
@@ -91,6 +112,30 @@ impl Batcher {
             .map(|start| start..rows.min(start + step)))
         .collect()
     }
+}
+
+fn compacted(array: ArrayRef) -> ArrayRef {
+    if array.null_count() == array.len() {
+        return Arc::new(NullArray::new(array.len()));
+    }
+    let Some(integers) = array.as_any().downcast_ref::<Int64Array>() else {
+        return array;
+    };
+    let all_bits = integers
+        .values()
+        .iter()
+        .fold(0, |bits, number| bits | number);
+    match all_bits {
+        0..0x80 => narrowed::<Int8Type>(integers),
+        0x80..0x8000 => narrowed::<Int16Type>(integers),
+        0x8000..0x8000_0000 => narrowed::<Int32Type>(integers),
+        _ => array,
+    }
+}
+
+fn narrowed<T: ArrowPrimitiveType>(integers: &Int64Array) -> ArrayRef {
+    let narrow: PrimitiveArray<T> = integers.unary(|number| T::Native::usize_as(number as usize));
+    Arc::new(narrow)
 }
 
 /// Replaces the codes of a text by their words.

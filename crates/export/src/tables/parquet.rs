@@ -12,7 +12,9 @@ use lanescope_model::table::{Table, Type};
 use lanescope_model::values::Values;
 use lanescope_store::Trace;
 use parquet::arrow::ArrowSchemaConverter;
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::arrow_writer::{
+    ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves,
+};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::{WriterProperties, WriterPropertiesPtr};
 use parquet::file::writer::SerializedFileWriter;
@@ -23,6 +25,9 @@ use crate::LeftOut;
 
 /// DuckDB makes its own row groups about this large, and reads one on each core.
 pub(super) const GROUP_ROWS: usize = 120_000;
+
+/// Rows go to the encoders in steps that fit the core's cache.
+const ROWS_PER_STEP: usize = 4096;
 
 /// Writes a folder with a file for each table, or for a job with ranks a folder of partitions.
 pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
@@ -61,7 +66,7 @@ impl Encoder {
                 .set_column_dictionary_enabled(name.into(), false)
                 .set_column_encoding(name.into(), Encoding::DELTA_BINARY_PACKED);
         }
-        let properties = Arc::new(properties.build());
+        let properties = Arc::new(properties.set_write_batch_size(ROWS_PER_STEP).build());
         let arrow_schema = Arc::new(arrow::schema(columns, &arrow::coded_text()));
         let schema = ArrowSchemaConverter::new()
             .schema_root(name)
@@ -85,19 +90,34 @@ impl Encoder {
         )?)
     }
 
-    /// Each item has the values of every column, for some more rows.
-    pub fn encode(&self, parts: impl Iterator<Item = Result<Vec<Values>>>) -> Result<RowGroup> {
-        // The group's number matters only to encryption.
-        let mut writers = self.writers.create_column_writers(0)?;
-        for columns in parts {
-            let fields = self.arrow_schema.fields().iter();
-            for ((writer, field), values) in writers.iter_mut().zip(fields).zip(columns?) {
-                for leaf in compute_leaves(field, &arrow::to_array(values))? {
-                    writer.write(&leaf)?;
-                }
+    pub fn start_group(&self) -> Result<GroupWriter> {
+        Ok(GroupWriter {
+            schema: self.arrow_schema.clone(),
+            // The group's number matters only to encryption.
+            columns: self.writers.create_column_writers(0)?,
+        })
+    }
+}
+
+pub(super) struct GroupWriter {
+    schema: SchemaRef,
+    columns: Vec<ArrowColumnWriter>,
+}
+
+impl GroupWriter {
+    /// Takes the values of every column, for some more rows.
+    pub fn write(&mut self, columns: Vec<Values>) -> Result<()> {
+        let writers = self.columns.iter_mut().zip(self.schema.fields());
+        for ((writer, field), values) in writers.zip(columns) {
+            for leaf in compute_leaves(field, &arrow::to_array(values))? {
+                writer.write(&leaf)?;
             }
         }
-        let chunks = writers.into_iter().map(|writer| writer.close());
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<RowGroup> {
+        let chunks = self.columns.into_iter().map(ArrowColumnWriter::close);
         Ok(RowGroup(chunks.collect::<Result<_, _>>()?))
     }
 }
@@ -141,9 +161,14 @@ impl Format for Parquet {
 
     fn encode(&self, stretch: impl Iterator<Item = Result<Selected>>) -> Result<RowGroup> {
         let columns: Vec<_> = (0..self.table.columns.len()).collect();
-        let values = |Selected { batch, rows }| self.table.values(&batch, &columns, &rows);
-        self.encoder
-            .encode(stretch.map(|selected| selected.map(values)))
+        let mut group = self.encoder.start_group()?;
+        for selected in stretch {
+            let Selected { batch, rows } = selected?;
+            for rows in rows.chunks(ROWS_PER_STEP) {
+                group.write(self.table.values(&batch, &columns, rows))?;
+            }
+        }
+        group.finish()
     }
 
     fn create(&self, path: &Path) -> Result<Self::File> {

@@ -76,9 +76,9 @@ impl QueryResult {
         let encoder = Encoder::new("result", self.columns())?;
         let mut file = encoder.start_file(out)?;
         self.for_each_part(GROUP_ROWS, |columns| {
-            encoder
-                .encode([Ok(columns)].into_iter())?
-                .append_to(&mut file)
+            let mut group = encoder.start_group()?;
+            group.write(columns)?;
+            group.finish()?.append_to(&mut file)
         })?;
         Ok(file.into_inner()?.flush()?)
     }
