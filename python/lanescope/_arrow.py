@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import json
+import threading
+import time
 from collections.abc import Iterator
 
 from ._binary import Command
@@ -15,6 +18,28 @@ except ImportError as cause:
     raise ImportError(message, name="pyarrow") from cause
 
 
+# The commands whose output a thread other than the main one has begun to read.
+_read_in_background: set[Command] = set()
+
+
+@atexit.register
+def _end_background_reads() -> None:
+    """Ends the reads that would otherwise hang the interpreter's exit.
+
+    DuckDB reads through a thread of pyarrow's, which goes on after a LIMIT has been met. Python freezes a
+    thread that needs it while it shuts down, and pyarrow then waits for that thread for ever.
+    """
+    if not _read_in_background:
+        return
+    for command in list(_read_in_background):
+        command.stop()
+    deadline = time.monotonic() + 1
+    while _read_in_background and time.monotonic() < deadline:
+        time.sleep(0.01)
+    # A thread needs the interpreter a little longer, to pass on the error and release the reader.
+    time.sleep(0.1)
+
+
 def _for_pandas(schema: pyarrow.Schema) -> pyarrow.Schema:
     """Left alone, pandas makes floats of integers that have nulls, which rounds times."""
     columns = [
@@ -23,6 +48,25 @@ def _for_pandas(schema: pyarrow.Schema) -> pyarrow.Schema:
         if kind == pyarrow.int64()
     ]
     return schema.with_metadata({"pandas": json.dumps({"index_columns": [], "columns": columns})})
+
+
+class _Widener:
+    """Casts one column of each batch to its true type.
+
+    Many columns are constant or null throughout. Their batches share one array, which saves its memory.
+    """
+
+    def __init__(self, kind: pyarrow.DataType) -> None:
+        self._kind = kind
+        self._narrow = self._wide = pyarrow.nulls(0, kind)
+
+    def widen(self, column: pyarrow.Array) -> pyarrow.Array:
+        if column.type == self._kind:
+            return column
+        if not column.equals(self._narrow[: len(column)]):
+            self._narrow = column
+            self._wide = column.cast(self._kind)
+        return self._wide[: len(column)]
 
 
 def reader(command: Command) -> pyarrow.RecordBatchReader:
@@ -38,9 +82,12 @@ def _read(command: Command) -> Iterator[pyarrow.Schema | pyarrow.RecordBatch]:
             stream = pyarrow.ipc.open_stream(command.output)
             schema = _for_pandas(stream.schema)
             yield schema
+            wideners = [_Widener(kind) for kind in schema.types]
             while True:
                 for batch in stream:
-                    columns = [column.cast(kind) for column, kind in zip(batch.columns, schema.types)]
+                    if threading.current_thread() is not threading.main_thread():
+                        _read_in_background.add(command)
+                    columns = [widener.widen(column) for widener, column in zip(wideners, batch.columns)]
                     yield pyarrow.RecordBatch.from_arrays(columns, schema=schema)
                 if not command.output.peek(1):
                     break
@@ -49,4 +96,7 @@ def _read(command: Command) -> Iterator[pyarrow.Schema | pyarrow.RecordBatch]:
             # The stream was cut short, and the command knows why.
             command.finish()
             raise
-        command.finish()
+        else:
+            command.finish()
+        finally:
+            _read_in_background.discard(command)

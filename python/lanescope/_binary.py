@@ -56,7 +56,7 @@ class Command:
             self._process = subprocess.Popen(arguments, stdin=pipe, stdout=pipe, stderr=pipe)
         except OSError as cause:
             raise Error(f"cannot run {arguments[0]}: {cause.strerror}") from cause
-        self._stop = weakref.finalize(self, _stop, self._process)
+        self.stop = weakref.finalize(self, _stop, self._process)
         self._program = arguments[0]
         self._warn = warn
         self.output = cast(io.BufferedReader, self._process.stdout)
@@ -76,7 +76,7 @@ class Command:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self._stop()
+        self.stop()
 
     def finish(self) -> None:
         """Waits for the command, and passes on its warnings or raises its error."""

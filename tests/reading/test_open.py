@@ -169,6 +169,13 @@ def test_a_reader_that_is_dropped_ends_the_command(trace):
     assert children_of(os.getpid()) == before
 
 
+def test_python_exits_while_duckdb_still_reads_ahead(lanescope):
+    code = "import sys, duckdb, lanescope; rows = lanescope.open(sys.argv[1]).scan('spans', batch_size=1)"
+    code += "; print(duckdb.sql('SELECT 7 FROM rows LIMIT 1').fetchall())"
+    command = [sys.executable, "-c", code, TESTS / "data/faults/item_in_loop"]
+    assert subprocess.check_output(command, env=environment(), timeout=60) == b"[(7,)]\n"
+
+
 def test_a_command_that_dies_is_no_short_result(lanescope, trace):
     before = children_of(os.getpid())
     reader = trace.stream(f"{NUMBERS} SELECT n FROM numbers", 1000)

@@ -141,7 +141,7 @@ fn joins_and_groups_across_the_blocks_of_a_process() {
         "SELECT sum((SELECT sum(c.self_ns) FROM spans c WHERE c.parent = p.id)) FROM spans p",
         "SELECT sum(s.self_ns * o.stream) FROM (SELECT * FROM device_ops ORDER BY name LIMIT -1) o
          CROSS JOIN spans s ON s.correlation = o.correlation",
-        "SELECT s.name, count(*) FROM spans s JOIN device_ops o ON o.launch_tid = s.tid
+        "SELECT s.name, count(*) FROM spans s CROSS JOIN device_ops o ON o.launch_tid = s.tid
          AND o.launch_ns BETWEEN s.start_ns AND s.end_ns WHERE s.name LIKE '%.forward' GROUP BY 1",
         "SELECT sum(o.start_ns - (SELECT max(end_ns) FROM spans s WHERE s.tid = o.launch_tid
          AND s.end_ns < o.start_ns)) FROM device_ops o",
