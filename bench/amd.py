@@ -8,7 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness import LANESCOPE, PROGRAMS, Contender, column, interleave, lanescope, show, wrote_at_least
+from harness import (
+    AS_FIRST_READER,
+    LANESCOPE,
+    PROGRAMS,
+    Contender,
+    column,
+    interleave,
+    lanescope,
+    show,
+    wrote_at_least,
+)
 from ze_calls import compare
 
 RANGES = 10_000_000
@@ -38,7 +48,16 @@ def exports(python: str, _count: int) -> None:
     with program() as loop:
         run = loop.with_name("run")
         subprocess.run([LANESCOPE, "record", "-q", "-o", run, loop, "range"], check=True, capture_output=True)
-        command: list[str | Path] = [python, PROGRAMS / "measure.py", LANESCOPE, "export", run, "-o", "out"]
+        command: list[str | Path] = [
+            *AS_FIRST_READER,
+            python,
+            PROGRAMS / "measure.py",
+            LANESCOPE,
+            "export",
+            run,
+            "-o",
+            "out",
+        ]
         formats = ["rocprof-csv", "rocprof-json", "rocprof-pftrace", "rocpd"]
         rounds = interleave(
             {it: Contender([*command, "--format", it], wrote_at_least(40 * RANGES)) for it in formats}, 1

@@ -27,6 +27,9 @@ most_seconds = float("inf")
 scale = 1.0
 older: str | None = None
 
+# A prefix for a command that reads a trace, so that no round profits from the cache of an earlier one.
+AS_FIRST_READER = ["sh", "-c", 'c=$(mktemp -d); trap \'rm -r "$c"\' EXIT; XDG_CACHE_HOME=$c "$@"', "sh"]
+
 # What a program printed, with `wall_s` and `disk_bytes`.
 Result = dict[str, Any]
 Round = dict[str, Result]

@@ -8,7 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import LANESCOPE, PROGRAMS, Contender, Result, column, has_module, interleave, ratios, show
+from harness import (
+    AS_FIRST_READER,
+    LANESCOPE,
+    PROGRAMS,
+    Contender,
+    Result,
+    column,
+    has_module,
+    interleave,
+    ratios,
+    show,
+)
 
 LAUNCHES_PER_STEP, PERIOD_US, KERNEL_US = 1000, 20, 5
 HTA = (
@@ -53,7 +64,7 @@ def read_trace(python: str, count: int, megabytes: int, with_peer: bool) -> None
         def is_exact(_folder: Path, result: Result) -> bool:
             return bool(result["devices"][0]["idle_ns"] == (kernels - 1) * (PERIOD_US - KERNEL_US) * 1000)
 
-        measure: list[str | Path] = [python, PROGRAMS / "measure.py"]
+        measure: list[str | Path] = [*AS_FIRST_READER, python, PROGRAMS / "measure.py"]
         contenders = {"lanescope": Contender([*measure, LANESCOPE, "why", "--json", folder], is_exact)}
         if with_peer:
             command = [*measure, python, "-c", HTA, folder]

@@ -6,7 +6,17 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import LANESCOPE, PROGRAMS, Contender, column, interleave, ratios, show, wrote_at_least
+from harness import (
+    AS_FIRST_READER,
+    LANESCOPE,
+    PROGRAMS,
+    Contender,
+    column,
+    interleave,
+    ratios,
+    show,
+    wrote_at_least,
+)
 
 CALLS = 20_000_000
 THREADS = 500
@@ -19,7 +29,7 @@ def measure(python: str, program: list[str | Path], count: int) -> None:
         subprocess.run(
             [LANESCOPE, "record", "-q", "-o", run, python, *program], check=True, capture_output=True
         )
-        measured: list[str | Path] = [python, PROGRAMS / "measure.py", LANESCOPE]
+        measured: list[str | Path] = [*AS_FIRST_READER, python, PROGRAMS / "measure.py", LANESCOPE]
         export: list[str | Path] = [*measured, "export", run, "-o", "out", "--format"]
         contenders = {
             "report": Contender([*measured, "report", run]),

@@ -9,7 +9,18 @@ import tempfile
 from pathlib import Path
 
 import ze_calls
-from harness import LANESCOPE, PROGRAMS, Contender, Result, added, column, interleave, ratios, show
+from harness import (
+    AS_FIRST_READER,
+    LANESCOPE,
+    PROGRAMS,
+    Contender,
+    Result,
+    added,
+    column,
+    interleave,
+    ratios,
+    show,
+)
 
 CHILDREN = 200
 
@@ -58,7 +69,8 @@ def time_report(python: str, label: str, program: list[str | Path], count: int) 
         run = Path(folder, "run")
         subprocess.run([LANESCOPE, "record", "-q", "-o", run, *program], check=True, capture_output=True)
         rounds = interleave(
-            {"report": Contender(measured(python, LANESCOPE, "report", "--json", run))}, count
+            {"report": Contender([*AS_FIRST_READER, *measured(python, LANESCOPE, "report", "--json", run)])},
+            count,
         )
     results = [each["report"] for each in rounds]
     show(
@@ -70,7 +82,7 @@ def time_report(python: str, label: str, program: list[str | Path], count: int) 
 
 
 def report(python: str, count: int) -> None:
-    print("report, of one process and so on one core")
+    print("The first report of a run, which reads a process on one core")
     time_report(python, "a recursive function", [python, PROGRAMS / "fib.py", "50000000", "1"], count)
     time_report(python, "docutils", [python, PROGRAMS / "render.py", "40"], count)
     with ze_calls.program() as loop:

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import LANESCOPE, PROGRAMS, Contender, column, interleave, ratios, show
+from harness import AS_FIRST_READER, LANESCOPE, PROGRAMS, Contender, column, interleave, ratios, show
 
 RANKS = 1024
 SPANS_EACH = 100_000
@@ -45,7 +45,7 @@ def ranks(python: str, count: int) -> None:
         report = json.loads(subprocess.check_output([LANESCOPE, "report", "--json", runs["all"]]))
         assert report["spans"] >= RANKS * SPANS_EACH and not report["losses"], report["losses"]
         show("on disk, a span", [disk_bytes(runs["all"]) / report["spans"]], "B")
-        measured: list[str | Path] = [python, PROGRAMS / "measure.py", LANESCOPE]
+        measured: list[str | Path] = [*AS_FIRST_READER, python, PROGRAMS / "measure.py", LANESCOPE]
         contenders = {
             f"{verb} {name}": Contender([*measured, verb, run])
             for verb in VERBS

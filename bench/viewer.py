@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import ze_calls
-from harness import LANESCOPE, PROGRAMS, has_module, ratios, show
+from harness import AS_FIRST_READER, LANESCOPE, PROGRAMS, has_module, ratios, show
 
 EVENTS = 100_000_000
 EVENTS_PER_RENDERING = 439_000
@@ -55,7 +55,7 @@ def peak_mb(server: subprocess.Popen[str]) -> float:
 
 def time_report(run: Path) -> dict[str, float]:
     started = time.perf_counter()
-    report = json.loads(subprocess.check_output([LANESCOPE, "report", "--json", run]))
+    report = json.loads(subprocess.check_output([*AS_FIRST_READER, LANESCOPE, "report", "--json", run]))
     return {"report": time.perf_counter() - started, "events": report["spans"] + report["device_ops"]}
 
 

@@ -1,7 +1,9 @@
-//! A trace as tables, whatever it came from. Nothing downstream of this crate knows a vendor or a
-//! format.
+//! A trace as tables, whatever it came from, with the statistics and the numbers for people that
+//! all readers share.
 //!
 //! Rows are never all in memory: a trace is read process by process, in [`Batch`]es.
+
+#![forbid(unsafe_code)]
 
 pub mod arguments;
 pub mod carried;
