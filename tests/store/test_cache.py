@@ -3,13 +3,11 @@
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import sqlite3
 import stat
 import subprocess
-import time
 
 import pytest
 from support import kineto
@@ -37,7 +35,6 @@ def trace(request, recording, tmp_path):
         shutil.copytree(recording, tmp_path / "trace")
     else:
         write_profile(tmp_path / "trace")
-    let_it_settle()
     return tmp_path / "trace"
 
 
@@ -46,15 +43,6 @@ def write_profile(path, name="step"):
     for step in range(3000):
         profile.function(name, step * 1000, step * 1000 + chance.randrange(100, 900))
     profile.write(path)
-
-
-def let_it_settle():
-    """A file that changed within the file system's last tick is not cached."""
-    time.sleep(0.02)
-
-
-def limit_file_size():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
 
 def totals(trace, **options):
@@ -125,14 +113,12 @@ def test_a_file_that_is_rewritten_with_its_old_size_and_time_is_read_again(tmp_p
     for name in ["step", "stop"]:
         write_profile(path, name)
         os.utime(path, (1e9, 1e9))
-        let_it_settle()
         assert Run(path).column("SELECT DISTINCT name FROM spans") == [name]
         assert len(tables_in(private_cache)) == 1
 
 
 def test_a_run_that_loses_a_file_is_read_again(recording, tmp_path):
     run = Run(shutil.copytree(recording, tmp_path / "run"))
-    let_it_settle()
     assert run.column("SELECT code FROM losses WHERE severity != 'info'") == []
     (run.path / "run.json").unlink()
     assert run.column("SELECT code FROM losses WHERE severity != 'info'") == ["damaged"]
@@ -142,7 +128,6 @@ def test_a_deleted_trace_does_not_live_on_in_the_cache(tmp_path, private_cache):
     for name in ["secret", "other"]:
         write_profile(tmp_path / "trace.json", name)
         path = (tmp_path / "trace.json").rename(tmp_path / name)
-        let_it_settle()
         totals(path)
         path.unlink()
     (source,) = private_cache.glob("lanescope/traces/*/source")
@@ -166,7 +151,6 @@ def test_a_hung_job_that_another_host_took_for_dead_is_alive_on_its_own(tmp_path
         wait_until(lambda: job.run.calls("branch") == CALLS // 8)
         # Nothing more is written to the run.
         os.killpg(job.process.pid, signal.SIGSTOP)
-        let_it_settle()
         script = f'mount --bind boot_id /proc/sys/kernel/random/boot_id; lanescope query run "{sql}"'
         assert "events_dropped" in with_own_mounts(script, tmp_path).stdout
         assert len(tables_in(private_cache)) == 1
@@ -186,7 +170,6 @@ def test_a_database_behind_a_link_is_read_again_when_only_its_log_changes(tmp_pa
     (table,) = database.execute(find).fetchone()
     for left in (2, 1):
         database.execute(f"DELETE FROM {table} WHERE rowid = (SELECT max(rowid) FROM {table})")
-        let_it_settle()
         assert Run(tmp_path / "link.db").rows("SELECT count(*) FROM device_ops") == [(left,)]
     database.close()
 

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 const MAX_DEPTH: usize = 8;
 /// A folder with more entries is hardly one trace, and is not worth the time that listing it takes.
 const MAX_FILES: usize = 1 << 20;
+/// The longest that a file system's clock stands still, on most and on those of whole seconds.
+const FINE_TICK: Duration = Duration::from_millis(10);
+const COARSE_TICK: Duration = Duration::from_secs(2);
 
 /// What the file system says of one file.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -78,7 +81,11 @@ impl FileState {
     /// Whether the file changed so lately that another change could still get the same time.
     fn is_unsettled(&self) -> bool {
         let (seconds, nanoseconds) = self.changed;
-        let tick = Duration::from_millis(if self.has_coarse_times() { 2000 } else { 10 });
+        let tick = if self.has_coarse_times() {
+            COARSE_TICK
+        } else {
+            FINE_TICK
+        };
         let since_epoch = Duration::new(seconds.max(0).cast_unsigned(), nanoseconds as u32);
         (SystemTime::UNIX_EPOCH + since_epoch)
             .elapsed()
@@ -128,8 +135,14 @@ impl Fingerprint {
         self.states().map(|state| state.len).sum()
     }
 
-    pub fn is_unsettled(&self) -> bool {
-        self.states().any(FileState::is_unsettled)
+    /// Returns whether any further change would show in the stamps. It waits for that where it
+    /// takes only a moment, as it does when a small trace is read right after it was written.
+    pub fn wait_until_settled(&self) -> bool {
+        let is_settled = || !self.states().any(FileState::is_unsettled);
+        is_settled() || {
+            std::thread::sleep(FINE_TICK);
+            is_settled()
+        }
     }
 
     /// Whether a file could be rewritten while it is read, and keep its stamp. Such a trace may

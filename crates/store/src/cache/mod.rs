@@ -112,7 +112,7 @@ impl Entry {
 
     /// Whether what was read from the trace since this entry was named still holds.
     fn is_still_valid(&self) -> bool {
-        !self.fingerprint.is_unsettled()
+        self.fingerprint.wait_until_settled()
             && Self::of(&self.source).is_some_and(|now| now.name == self.name)
     }
 
