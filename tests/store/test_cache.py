@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import sqlite3
@@ -43,6 +44,10 @@ def write_profile(path, name="step"):
     for step in range(3000):
         profile.function(name, step * 1000, step * 1000 + chance.randrange(100, 900))
     profile.write(path)
+
+
+def limit_file_size():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
 
 def totals(trace, **options):
