@@ -70,8 +70,3 @@ pub fn over_trace<F: Fold>(trace: &Trace, new: impl Fn() -> F + Sync) -> Result<
     };
     Ok(folds.into_iter().reduce(merge).unwrap_or_else(new))
 }
-
-/// Whether the trace has too few processes for [`over_trace`] to give one to every core.
-pub fn leaves_cores_idle(trace: &Trace) -> bool {
-    lanescope_store::cores() > trace.processes().len().min(MAX_WORKERS)
-}

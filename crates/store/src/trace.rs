@@ -11,7 +11,7 @@ use lanescope_ingest::archive::Unpacked;
 use lanescope_ingest::run::Run;
 use lanescope_model::table::Table;
 use lanescope_model::{
-    Batch, ClockOffsets, Fit, HostClock, Loss, Process, ProcessId, Progress, SpanId, TableSet,
+    Batch, ClockOffsets, Fit, HostClock, Loss, Process, ProcessId, Progress, TableSet,
 };
 
 use crate::cache::{self, Entry};
@@ -359,11 +359,6 @@ impl Trace {
                 .with_file(|file| file.read(block.number(), *parts, wants_parents))
                 .map(&work)
         }))
-    }
-
-    /// Returns the spans of later blocks that may be parents of this block's spans, in order.
-    pub fn enclosing_later(&self, block: &Block) -> Result<Vec<SpanId>> {
-        self.with_file(|file| file.enclosing_later(block.number()))
     }
 
     pub fn row_count(&self, table: &Table) -> Result<u64> {

@@ -122,8 +122,8 @@ pub struct SpanFacts {
     pub arguments: Option<Block>,
     pub unfinished: bool,
     pub detached: bool,
-    /// Of two spans with the same start and end, the one with the lower rank encloses the other.
-    /// With equal ranks, the one that was added first does.
+    /// Decides between two spans with the same start and end: the one with the lower rank encloses
+    /// the other. If their ranks are equal too, the one that was added first does.
     pub tie_rank: u32,
 }
 

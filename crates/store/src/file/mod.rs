@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use lanescope_model::{Batch, SiteCache, SiteRef, Sites, SpanId, TableSet};
+use lanescope_model::{Batch, SiteCache, SiteRef, Sites, TableSet};
 use lanescope_spill::ScratchFile;
 use serde::de::DeserializeOwned;
 
@@ -111,14 +111,6 @@ impl TableFile {
         block
             .enclosers
             .map_or(Ok(Vec::new()), |extent| read_value(&self.storage, extent))
-    }
-
-    pub fn enclosing_later(&self, number: usize) -> io::Result<Vec<SpanId>> {
-        Ok(self
-            .enclosers(&self.index.blocks[number])?
-            .iter()
-            .map(|span| span.id)
-            .collect())
     }
 
     pub fn pick(&self, filter: &Filter) -> io::Result<Vec<Pick>> {
