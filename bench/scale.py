@@ -42,7 +42,9 @@ def ranks(python: str, count: int) -> None:
             name: record_job(python, Path(folder), size)
             for name, size in [("all", RANKS), ("tenth", RANKS // 10)]
         }
-        report = json.loads(subprocess.check_output([LANESCOPE, "report", "--json", runs["all"]]))
+        report = json.loads(
+            subprocess.check_output([*AS_FIRST_READER, LANESCOPE, "report", "--json", runs["all"]])
+        )
         assert report["spans"] >= RANKS * SPANS_EACH and not report["losses"], report["losses"]
         show("on disk, a span", [disk_bytes(runs["all"]) / report["spans"]], "B")
         measured: list[str | Path] = [*AS_FIRST_READER, python, PROGRAMS / "measure.py", LANESCOPE]
