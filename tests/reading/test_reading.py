@@ -12,6 +12,7 @@ from support.harness import IMPORT_ERRORS, PYTHON, TESTS, Run, lanescope, perfet
 TABLES = ["processes", "threads", "spans", "devices", "device_ops", "samples", "counters", "pauses", "losses"]
 TABLES += ["allocations", "parameters", "rewinds", "communicators", "messages", "file_ops"]
 TABLES += ["kernel_metrics", "stalls", "device_faults", "collectives", "clocks"]
+TABLES += ["line_samples", "tasks", "suspensions", "exceptions"]
 EVENTS = "SELECT kind, name, start_ns, end_ns - start_ns FROM {}"
 
 

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use lanescope_model::carried::{IN_LIBRARY, REENTERED, SELF_NS};
+use lanescope_model::carried::{CALLED_FROM, IN_LIBRARY, REENTERED, SELF_NS, TASK};
 use lanescope_model::table::Table;
-use lanescope_model::{Detail, LossCode, Process, Site, SiteRef, Span, SpanKind};
+use lanescope_model::{Detail, LossCode, Process, Site, SiteRef, Span, SpanKind, TaskNumber};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -14,8 +14,7 @@ use crate::arguments::Arguments;
 use crate::frames;
 use crate::slices::Reason;
 
-/// Keys of [`lanescope_model::table::span_arguments`].
-const CALLED_FROM: &str = "called_from";
+/// A key of [`lanescope_model::table::span_arguments`].
 const RESUMED: &str = "resumed";
 
 /// Stands for the tid 0, which Perfetto takes for the idle task.
@@ -193,7 +192,7 @@ pub fn restore_span(
         return;
     };
     let is_there = |key: &str| memchr::memmem::find(bytes, key.as_bytes()).is_some();
-    if ![CALLED_FROM, RESUMED, REENTERED, SELF_NS]
+    if ![CALLED_FROM, RESUMED, REENTERED, SELF_NS, TASK]
         .into_iter()
         .any(is_there)
     {
@@ -211,6 +210,11 @@ pub fn restore_span(
     {
         span.detail = Detail::Resumed;
         fields.remove(RESUMED);
+    }
+    let task = fields.get(TASK).and_then(Value::as_u64);
+    span.task = task.and_then(|task| TaskNumber::new(task.try_into().ok()?));
+    if span.task.is_some() {
+        fields.remove(TASK);
     }
     if span.kind == SpanKind::Marker {
         span.recursive |= fields.remove(REENTERED).is_some();

@@ -1,5 +1,6 @@
 //! Hands a site to `lanescope_knowledge`, which says what its name means.
 
+use lanescope_knowledge::functions::KnownFunction;
 use lanescope_knowledge::kernels::Kernel;
 use lanescope_knowledge::role::SpanName;
 
@@ -18,6 +19,12 @@ impl Site {
             SpanKind::Api => SpanName::Api(&self.name),
             SpanKind::Marker | SpanKind::Operator => SpanName::Annotation(&self.name),
         }
+    }
+
+    /// Whether the site is a Python function that implements a known feature of a library.
+    pub fn is_known_feature(&self) -> bool {
+        let file = self.file.as_deref().unwrap_or_default();
+        KnownFunction::find_feature(file.as_bytes(), self.name.as_bytes()).is_some()
     }
 
     /// The site as the name of a kernel.

@@ -16,6 +16,7 @@ use crate::{
     Backlog, BlockedThread, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric,
     Loss, Message, Sampled, SiteRef, Sites, Stall,
 };
+use crate::{Exception, LineSample, Suspension, Task, TaskNumber};
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
@@ -160,6 +161,8 @@ pub struct Span {
     pub self_ns: i64,
     pub depth: u32,
     pub detail: Detail,
+    /// The asyncio task in which the span began.
+    pub task: Option<TaskNumber>,
     /// The span's entry in the batch's `arguments`, counted from 1.
     pub arguments: Option<NonZeroU32>,
     pub unfinished: bool,
@@ -178,8 +181,9 @@ pub enum Detail {
     None,
     Correlation(u64),
     Payload(Number),
-    /// The user's line behind a garbage collection, or a call of a library function that loads data
-    /// or compiles.
+    /// The line that the innermost frame of the user's was on when the call was made. Python calls
+    /// of 10 µs or more have it, and so do all garbage collections, and all calls of the library
+    /// functions that load data or compile.
     Caller(SiteRef),
     /// The span is no new call, but goes on with one whose greenlet was suspended.
     Resumed,
@@ -197,6 +201,15 @@ impl Span {
             Some(correlation)
         } else {
             None
+        }
+    }
+
+    /// Returns the user's line that made the call, if that is known.
+    #[inline]
+    pub fn caller(&self) -> Option<SiteRef> {
+        match self.detail {
+            Detail::Caller(line) if line != SiteRef::UNKNOWN => Some(line),
+            _ => None,
         }
     }
 
@@ -351,6 +364,8 @@ pub struct Sample {
     pub on_cpu: bool,
     /// Gives the file and line that the leaf had reached.
     pub location: SiteRef,
+    /// Gives the function, file and line of the innermost Python frame of the user's.
+    pub user_location: SiteRef,
 }
 
 impl Sample {
@@ -447,6 +462,11 @@ pub struct Batch {
     pub device_ops: Vec<DeviceOp>,
     pub allocations: Vec<Allocation>,
     pub samples: Vec<Sample>,
+    pub line_samples: Vec<LineSample>,
+    pub tasks: Vec<Task>,
+    pub suspensions: Vec<Suspension>,
+    /// A process has at most one, which comes with its last batch.
+    pub exceptions: Vec<Exception>,
     pub counters: Vec<Counter>,
     pub pauses: Vec<Pause>,
     pub losses: Vec<Loss>,
@@ -489,6 +509,10 @@ impl Batch {
             device_ops,
             allocations,
             samples,
+            line_samples,
+            tasks,
+            suspensions,
+            exceptions,
             counters,
             pauses,
             losses,
@@ -514,6 +538,10 @@ impl Batch {
         device_ops.clear();
         allocations.clear();
         samples.clear();
+        line_samples.clear();
+        tasks.clear();
+        suspensions.clear();
+        exceptions.clear();
         counters.clear();
         pauses.clear();
         losses.clear();
@@ -547,6 +575,14 @@ impl Batch {
             .retain(|allocation| touches(allocation.start_ns, allocation.end_ns));
         self.samples
             .retain(|sample| window.contains(&sample.time_ns));
+        self.line_samples
+            .retain(|sample| window.contains(&sample.time_ns));
+        self.tasks
+            .retain(|task| touches(task.start_ns, task.end_ns));
+        self.suspensions
+            .retain(|suspension| touches(suspension.start_ns, suspension.end_ns));
+        self.exceptions
+            .retain(|exception| window.contains(&exception.time_ns));
         self.counters
             .retain(|counter| window.contains(&counter.time_ns));
         self.pauses

@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use crate::values::{Gatherer, Values};
-use crate::{Batch, Detail, Number, ProcessId, Site, Span, SpanId};
+use crate::{Batch, Detail, Number, ProcessId, SiteRef, Span, SpanId, SpanKind, TaskNumber, Waker};
 
 /// The value of one column in one row.
 #[derive(Clone, Debug, PartialEq)]
@@ -120,6 +120,7 @@ cells_from! {
     u8 => |value| Self::Integer(value.into());
     bool => |value| Self::Integer(value.into());
     ProcessId => |value| Self::Integer(value.0.into());
+    TaskNumber => |value| Self::Integer(value.get().into());
     f64 => |value| Self::Real(value);
     &'a str => |value| Self::Text(value.into());
     String => |value| Self::Text(value.into());
@@ -210,6 +211,9 @@ tables! {
         detached: Integer = row.detached,
         id: Integer = batch.first_span_id + index as u64,
         parent: Integer = batch.parents.get(index).copied().flatten().map(SpanId::get),
+        task: Integer = row.task,
+        call_file: Text = row.caller().and_then(|line| batch.sites[line].file.as_deref()),
+        call_line: Integer = row.caller().and_then(|line| batch.sites[line].line),
     }
     devices |batch, row, index| {
         process: Integer = batch.process,
@@ -256,6 +260,8 @@ tables! {
         on_cpu: Integer = row.on_cpu,
         file: Text = batch.sites[row.location].file.as_deref(),
         line: Integer = batch.sites[row.location].line,
+        user_file: Text = batch.sites[row.user_location].file.as_deref(),
+        user_line: Integer = batch.sites[row.user_location].line,
     }
     counters |batch, row, index| {
         process: Integer = batch.process,
@@ -399,6 +405,56 @@ tables! {
         ties: Integer = row.fit.ties,
         violations: Integer = row.fit.violations,
     }
+    line_samples |batch, row, index| {
+        process: Integer = batch.process,
+        tid: Integer = row.tid,
+        time_ns: Integer = row.time_ns,
+        function: Text = known_name(batch, row.location),
+        file: Text = batch.sites[row.location].file.as_deref(),
+        line: Integer = batch.sites[row.location].line,
+    }
+    tasks |batch, row, index| {
+        process: Integer = batch.process,
+        task: Integer = row.task,
+        tid: Integer = row.tid,
+        name: Text = &*batch.sites[row.function].name,
+        file: Text = batch.sites[row.function].file.as_deref(),
+        line: Integer = batch.sites[row.function].line,
+        parent: Integer = row.parent,
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+        unfinished: Integer = row.unfinished,
+    }
+    suspensions |batch, row, index| {
+        process: Integer = batch.process,
+        task: Integer = row.task,
+        tid: Integer = row.tid,
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+        function: Text = known_name(batch, row.location),
+        file: Text = batch.sites[row.location].file.as_deref(),
+        line: Integer = batch.sites[row.location].line,
+        awaited: Text = known_name(batch, row.awaited),
+        ready_ns: Integer = row.ready_ns,
+        waker: Text = row.waker.map(Waker::name),
+        waker_task: Integer = row.waker.and_then(Waker::task),
+        waker_tid: Integer = row.waker.and_then(Waker::tid),
+        unfinished: Integer = row.unfinished,
+    }
+    exceptions |batch, row, index| {
+        process: Integer = batch.process,
+        tid: Integer = row.tid,
+        time_ns: Integer = row.time_ns,
+        name: Text = &*row.name,
+        message: Text = Some(&*row.message).filter(|message| !message.is_empty()),
+        function: Text = known_name(batch, row.location),
+        file: Text = batch.sites[row.location].file.as_deref(),
+        line: Integer = batch.sites[row.location].line,
+    }
+}
+
+fn known_name(batch: &Batch, site: SiteRef) -> Option<&str> {
+    (site != SiteRef::UNKNOWN).then(|| &*batch.sites[site].name)
 }
 
 pub type Arguments = serde_json::Map<String, serde_json::Value>;
@@ -406,14 +462,8 @@ pub type Arguments = serde_json::Map<String, serde_json::Value>;
 /// What the program attached to a span, if anything.
 pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
     let mut arguments = Arguments::new();
-    if let Detail::Caller(line) = span.detail
-        && let Site {
-            file: Some(file),
-            line: Some(line),
-            ..
-        } = &batch.sites[line]
-    {
-        arguments.insert("called_from".into(), format!("{file}:{line}").into());
+    if lists_caller(batch, span) {
+        arguments.extend(crate::carried::caller_argument(batch, span));
     }
     arguments.extend(
         batch.sites[span.site]
@@ -438,10 +488,19 @@ pub fn span_arguments(batch: &Batch, span: &Span) -> Option<Arguments> {
     (!arguments.is_empty()).then_some(arguments)
 }
 
+/// Whether the span's arguments repeat the line that made the call, as those of a garbage collection
+/// or of a known loader or compiler do.
+#[inline(always)]
+fn lists_caller(batch: &Batch, span: &Span) -> bool {
+    span.caller().is_some()
+        && (span.kind != SpanKind::Python || batch.sites[span.site].is_known_feature())
+}
+
 /// Most spans have no arguments, and this finds that out without building an object.
 #[inline(always)]
 fn arguments_as_json(batch: &Batch, span: &Span) -> Option<String> {
-    let is_bare = matches!(span.detail, Detail::None | Detail::Correlation(_))
+    let is_bare = !matches!(span.detail, Detail::Payload(_) | Detail::Resumed)
+        && !lists_caller(batch, span)
         && span.arguments.is_none()
         && batch.sites[span.site].category.is_none();
     if is_bare {

@@ -92,6 +92,7 @@ impl Rows {
             recursive: false,
             detached: false,
             misnested: false,
+            task: None,
         });
     }
 

@@ -199,6 +199,7 @@ fn add(
                 unfinished,
                 recursive: false,
                 detached,
+                task: None,
                 misnested: kind != SpanKind::Marker && batch.spans.iter().any(clashes),
             });
         }

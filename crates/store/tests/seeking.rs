@@ -58,6 +58,7 @@ impl Dump {
             )*};
         }
         add_tables! {
+            line_samples tasks suspensions exceptions
             threads devices device_ops allocations samples counters pauses losses parameters rewinds
             communicators messages file_ops kernel_metrics stalls device_faults collectives blocked_threads backlog
         }
@@ -192,6 +193,7 @@ fn wild_batch(rng: &mut Rng, process: u32, rows: usize) -> Batch {
             recursive: rng.bool(),
             detached: rng.bool(),
             misnested: rng.bool(),
+            task: lanescope_model::TaskNumber::new(rng.u32(0..3)),
         });
         batch.device_ops.push(DeviceOp {
             device: ["0", "1.1"][rng.usize(..2)].into(),
@@ -303,6 +305,7 @@ impl Program {
                 recursive: false,
                 detached: false,
                 misnested: false,
+                task: None,
             });
         }
         program

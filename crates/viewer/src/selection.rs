@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 use lanescope_analysis::why::Cause;
+use lanescope_model::carried::{TASK, caller_argument};
 use lanescope_model::table::span_arguments;
 use lanescope_model::{Batch, DeviceOp, Launch, ProcessId, Span, TableSet};
 use lanescope_store::{Filter, Key};
@@ -187,8 +188,10 @@ pub fn describe(index: &Index, found: Found) -> Result<Selection<'_>> {
 }
 
 fn arguments_of_span(span: &Span, batch: &Batch) -> Vec<(String, String)> {
-    let arguments = span_arguments(batch, span).into_iter().flatten();
-    let texts = arguments.map(|(name, value)| match value {
+    let mut arguments = span_arguments(batch, span).unwrap_or_default();
+    arguments.extend(caller_argument(batch, span));
+    arguments.extend(span.task.map(|task| (TASK.into(), task.get().into())));
+    let texts = arguments.into_iter().map(|(name, value)| match value {
         Value::String(text) => (name, text),
         other => (name, other.to_string()),
     });

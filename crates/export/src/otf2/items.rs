@@ -274,15 +274,13 @@ fn note(attributes: Attributes) -> Option<Box<Note>> {
 /// Returns a span's arguments as JSON, unless it has only those that are written anyway:
 /// parameters, which become events, and a category, which goes with its region.
 fn arguments(span: &Span, batch: &Batch) -> Option<String> {
-    let mut nesting = carried::marker_nesting(span).peekable();
-    let has_others = matches!(
-        span.detail,
-        Detail::Payload(_) | Detail::Caller(_) | Detail::Resumed
-    ) || span.arguments.is_some() && span.kind == SpanKind::Api
-        || nesting.peek().is_some();
+    let mut columns = carried::span_columns(batch, span).peekable();
+    let has_others = matches!(span.detail, Detail::Payload(_) | Detail::Resumed)
+        || span.arguments.is_some() && span.kind == SpanKind::Api
+        || columns.peek().is_some();
     has_others.then(|| {
         let mut arguments = span_arguments(batch, span).unwrap_or_default();
-        arguments.extend(nesting);
+        arguments.extend(columns);
         serde_json::Value::from(arguments).to_string()
     })
 }

@@ -295,9 +295,7 @@ impl<C: Canvas> Layout<'_, C> {
             _ => self.thread(span.tid),
         }?;
         let mut arguments = span_arguments(batch, span).unwrap_or_default();
-        if span.kind == SpanKind::Marker {
-            arguments.extend(carried::marker_nesting(span));
-        }
+        arguments.extend(carried::span_columns(batch, span));
         let is_fileless_library = batch.sites[site].is_library && batch.sites[site].file.is_none();
         add(
             &mut arguments,

@@ -37,6 +37,7 @@ impl<'a> Drawing<'a> {
                 if row.is_free { "free" } else { "allocate" },
                 row.start_ns,
             ),
+            Row::Exceptions(row) => instant("exceptions", &row.name, row.time_ns),
             Row::Rewinds(row) => instant("rewinds", "rewind", row.start_ns),
             Row::Messages(row) => instant("messages", row.operation.name(), row.start_ns),
             Row::FileOps(row) => instant("file_ops", row.request.name(), row.start_ns),
@@ -47,6 +48,9 @@ impl<'a> Drawing<'a> {
             | Row::UnfinishedSpans(_)
             | Row::Devices(_)
             | Row::Samples(_)
+            | Row::LineSamples { .. }
+            | Row::Tasks(_)
+            | Row::Suspensions(_)
             | Row::Counters(_)
             | Row::Parameters(_)
             | Row::Communicators(_)

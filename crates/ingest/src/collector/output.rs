@@ -211,6 +211,7 @@ impl RowMaker<'_> {
                 end_ns,
                 self_ns,
                 depth,
+                task: None,
                 detail: span.correlation.map_or(Detail::None, Detail::Correlation),
                 arguments: match span.arguments {
                     Some(block) => {

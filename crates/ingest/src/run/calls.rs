@@ -93,6 +93,7 @@ impl Open {
             recursive: false,
             detached: false,
             misnested: false,
+            task: None,
         }
     }
 }

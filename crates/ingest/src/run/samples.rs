@@ -53,6 +53,7 @@ impl Samples {
             weight_ns: sample.weight_ns.min(TIME_LIMIT as u64) as i64,
             on_cpu: sample.on_cpu,
             location: self.python_line(leaf, sample.line, sites),
+            user_location: SiteRef::UNKNOWN,
         }
     }
 

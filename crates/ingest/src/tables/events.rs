@@ -3,7 +3,7 @@
 
 use std::io;
 
-use lanescope_model::carried::{REENTERED, SELF_NS};
+use lanescope_model::carried::{CALLED_FROM, REENTERED, SELF_NS, TASK};
 use lanescope_model::table::Arguments;
 use lanescope_model::{KernelShape, OpKind, Site, SpanKind};
 
@@ -39,6 +39,14 @@ pub fn span(fields: &Fields, collector: &mut Collector) -> io::Result<Option<Pla
         .text("args")
         .and_then(|json| serde_json::from_str(json).ok())
         .unwrap_or_default();
+    if let Some((file, line)) = fields
+        .text("call_file")
+        .zip(fields.number::<u32>("call_line"))
+    {
+        arguments.insert(CALLED_FROM.into(), format!("{file}:{line}").into());
+    }
+    let task: Option<u32> = fields.number("task");
+    arguments.extend(task.map(|task| (TASK.into(), task.into())));
     if kind == SpanKind::Marker {
         arguments.extend(
             fields

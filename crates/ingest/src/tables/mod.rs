@@ -6,6 +6,7 @@
 
 mod events;
 mod files;
+mod python_rows;
 mod rows;
 
 use std::collections::BTreeMap;
@@ -40,6 +41,10 @@ const READINGS: PerTable<Reading> = PerTable {
     devices: Reading::Record(rows::device),
     device_ops: Reading::Event(events::op),
     samples: Reading::Record(rows::sample),
+    line_samples: Reading::Record(python_rows::line_sample),
+    tasks: Reading::Record(python_rows::task),
+    suspensions: Reading::Record(python_rows::suspension),
+    exceptions: Reading::Record(python_rows::exception),
     counters: Reading::Event(events::counter),
     pauses: Reading::Record(rows::pause),
     losses: Reading::Loss,

@@ -110,6 +110,9 @@ pub fn sample(fields: &Fields, sites: &mut Sites) -> Option<Row> {
         weight_ns: fields.time("weight_ns")?,
         on_cpu: fields.is_true("on_cpu"),
         location: location(fields, sites),
+        user_location: fields.text("user_file").map_or(SiteRef::UNKNOWN, |file| {
+            sites.add(frames::site("", file, fields.number("user_line")))
+        }),
     };
     Some(Row::Samples([sample].as_slice().into()))
 }

@@ -20,6 +20,7 @@ use crate::{
     FileOp, HostClock, KernelMetric, Message, Pause, Process, Rewind, Site, SiteRef, Sites, Span,
     SpanKind, Stall, Thread,
 };
+use crate::{Exception, LineSample, Suspension, Task};
 
 /// The category, key or tag under which a format holds records.
 pub const LABEL: &str = "lanescope";
@@ -30,7 +31,9 @@ pub const IN_LIBRARY: &str = "in_library";
 /// them.
 pub const COLLECTIVE: &str = "Collective name";
 pub const PROCESS_GROUP: &str = "Process Group Name";
-/// The keys of [`marker_nesting`].
+/// The keys of [`span_columns`].
+pub const CALLED_FROM: &str = "called_from";
+pub const TASK: &str = "asyncio_task";
 pub const REENTERED: &str = "reentered";
 pub const SELF_NS: &str = "self_ns";
 
@@ -59,6 +62,12 @@ pub enum Row {
     UnfinishedSpans(SpanPlace),
     Devices(Device),
     Samples(CarriedSamples),
+    LineSamples {
+        samples: Vec<LineSample>,
+    },
+    Tasks(Task),
+    Suspensions(Suspension),
+    Exceptions(Exception),
     Counters(Counter),
     Pauses(Pause),
     Losses(CarriedLoss),
@@ -114,6 +123,10 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
         devices: _,
         clocks: _,
         samples,
+        line_samples,
+        tasks,
+        suspensions,
+        exceptions,
         allocations,
         parameters,
         rewinds,
@@ -130,6 +143,16 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
     let rows = (samples
         .chunks(SAMPLES_PER_RECORD)
         .map(|samples| Row::Samples(samples.into())))
+    .chain(
+        line_samples
+            .chunks(SAMPLES_PER_RECORD)
+            .map(|samples| Row::LineSamples {
+                samples: samples.into(),
+            }),
+    )
+    .chain(suspensions.iter().copied().map(Row::Suspensions))
+    .chain(tasks.iter().copied().map(Row::Tasks))
+    .chain(exceptions.iter().cloned().map(Row::Exceptions))
     .chain(allocations.iter().cloned().map(Row::Allocations))
     .chain(
         parameters
@@ -150,9 +173,23 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
     rows.map(|row| Record::new(row, sites))
 }
 
-/// Further arguments for a marker. Markers nest by their task or their id, which their times alone
-/// do not tell a reader.
-pub fn marker_nesting(span: &Span) -> impl Iterator<Item = (String, Value)> {
+/// Further arguments for a span, which stand for the columns that no format has a field for.
+pub fn span_columns(batch: &Batch, span: &Span) -> impl Iterator<Item = (String, Value)> {
+    let task = span.task.map(|task| (TASK.into(), task.get().into()));
+    marker_nesting(span)
+        .chain(caller_argument(batch, span))
+        .chain(task)
+}
+
+/// Returns the user's line that made a call, as an argument.
+pub fn caller_argument(batch: &Batch, span: &Span) -> Option<(String, Value)> {
+    let Site { file, line, .. } = &batch.sites[span.caller()?];
+    let place = format!("{}:{}", file.as_ref()?, (*line)?);
+    Some((CALLED_FROM.into(), place.into()))
+}
+
+/// Markers nest by their task or their id, which their times alone do not tell a reader.
+fn marker_nesting(span: &Span) -> impl Iterator<Item = (String, Value)> {
     let is_marker = span.kind == SpanKind::Marker;
     let reentered = (is_marker && span.recursive).then(|| (REENTERED.into(), true.into()));
     let encloses_others = is_marker && span.detached && span.self_ns != span.duration_ns();
@@ -234,6 +271,10 @@ impl Record {
             Row::Threads(thread) => batch.threads.push(thread),
             Row::Devices(device) => batch.devices.push(device),
             Row::Samples(samples) => samples.add_to(batch),
+            Row::LineSamples { samples } => batch.line_samples.extend(samples),
+            Row::Tasks(task) => batch.tasks.push(task),
+            Row::Suspensions(suspension) => batch.suspensions.push(suspension),
+            Row::Exceptions(exception) => batch.exceptions.push(exception),
             Row::Counters(counter) => batch.counters.push(counter),
             Row::Pauses(pause) => batch.pauses.push(pause),
             Row::Allocations(allocation) => batch.allocations.push(allocation),
@@ -267,6 +308,15 @@ impl Row {
     fn sites_mut(&mut self) -> Vec<&mut SiteRef> {
         match self {
             Self::Samples(samples) => samples.sites_mut().collect(),
+            Self::LineSamples { samples } => samples
+                .iter_mut()
+                .map(|sample| &mut sample.location)
+                .collect(),
+            Self::Tasks(task) => vec![&mut task.function],
+            Self::Suspensions(suspension) => {
+                vec![&mut suspension.location, &mut suspension.awaited]
+            }
+            Self::Exceptions(exception) => vec![&mut exception.location],
             Self::KernelMetrics(metric) => vec![&mut metric.kernel],
             Self::Stalls(Stall {
                 kernel, location, ..
@@ -358,6 +408,18 @@ impl Row {
             | Self::DeviceFaults(DeviceFault { time_ns, .. })
             | Self::BlockedThreads(BlockedThread { time_ns, .. }) => vec![time_ns],
             Self::Samples(samples) => samples.times_mut().collect(),
+            Self::LineSamples { samples } => samples
+                .iter_mut()
+                .map(|sample| &mut sample.time_ns)
+                .collect(),
+            Self::Tasks(task) => vec![&mut task.start_ns, &mut task.end_ns],
+            Self::Suspensions(Suspension {
+                start_ns,
+                end_ns,
+                ready_ns,
+                ..
+            }) => [start_ns, end_ns].into_iter().chain(ready_ns).collect(),
+            Self::Exceptions(exception) => vec![&mut exception.time_ns],
             Self::Backlog(backlog) => backlog.times_mut().collect(),
             Self::Threads(_)
             | Self::Devices(_)

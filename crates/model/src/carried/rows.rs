@@ -207,6 +207,7 @@ struct CarriedSample {
     /// An index into the stacks.
     stack: usize,
     location: SiteRef,
+    user_location: Option<SiteRef>,
 }
 
 impl From<&[Sample]> for CarriedSamples {
@@ -233,6 +234,7 @@ impl From<&[Sample]> for CarriedSamples {
                 on_cpu,
                 stack,
                 location,
+                user_location: Some(sample.user_location).filter(|line| *line != SiteRef::UNKNOWN),
             }
         });
         Self {
@@ -247,7 +249,12 @@ impl CarriedSamples {
         self.stacks
             .iter_mut()
             .flatten()
-            .chain(self.samples.iter_mut().map(|sample| &mut sample.location))
+            .chain(self.samples.iter_mut().flat_map(|sample| {
+                sample
+                    .user_location
+                    .iter_mut()
+                    .chain([&mut sample.location])
+            }))
     }
 
     pub(super) fn times_mut(&mut self) -> impl Iterator<Item = &mut i64> {
@@ -271,6 +278,7 @@ impl CarriedSamples {
             on_cpu,
             stack,
             location,
+            user_location,
         } in self.samples
         {
             let (stack, functions) = stacks.get(stack).cloned().unwrap_or_default();
@@ -283,6 +291,7 @@ impl CarriedSamples {
                 weight_ns,
                 on_cpu,
                 location,
+                user_location: user_location.unwrap_or(SiteRef::UNKNOWN),
             });
         }
     }

@@ -168,6 +168,7 @@ impl Program {
             recursive: random.bool(),
             detached: false,
             misnested: false,
+            task: None,
         });
         let is_linked = random.u32(..5) > 0;
         let op_start_ns = self.now_ns + random.i64(0..40);

@@ -7,6 +7,7 @@ use lanescope_model::{
     DeviceOp, FileOp, KernelMetric, Loss, Message, Parameter, Pause, Rewind, Sampled, SiteRef,
     Stall, Thread,
 };
+use lanescope_model::{Exception, LineSample, Suspension, Task};
 
 use super::{Packer, StoredRow, Unpacker};
 use crate::filter::KeyBounds;
@@ -43,6 +44,11 @@ serialised! {
     Device: |row| KeyBounds::ANY;
     Communicator: |row| KeyBounds::ANY;
     Loss: |row| KeyBounds::ANY;
+    LineSample: |row| KeyBounds::moment(row.time_ns).on_thread(row.tid), sites: [[&mut row.location]];
+    Task: |row| KeyBounds::interval(row.start_ns, row.end_ns).on_thread(row.tid), sites: [[&mut row.function]];
+    Suspension: |row| KeyBounds::interval(row.start_ns, row.end_ns).on_thread(row.tid),
+        sites: [[&mut row.location, &mut row.awaited]];
+    Exception: |row| KeyBounds::moment(row.time_ns).on_thread(row.tid), sites: [[&mut row.location]];
     Pause: |row| KeyBounds::interval(row.start_ns, row.end_ns);
     Parameter: |row| KeyBounds::moment(row.time_ns).on_thread(row.tid);
     Rewind: |row| KeyBounds::interval(row.start_ns, row.end_ns).on_thread(row.tid);

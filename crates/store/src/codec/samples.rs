@@ -18,6 +18,7 @@ struct Shape {
     stack: usize,
     on_cpu: bool,
     location: SiteRef,
+    user_location: SiteRef,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -46,6 +47,7 @@ impl StoredRow for Sample {
                 tid,
                 on_cpu,
                 location,
+                user_location,
                 ..
             } = *sample;
             codes.push(shapes.code(Shape {
@@ -53,6 +55,7 @@ impl StoredRow for Sample {
                 stack,
                 on_cpu,
                 location,
+                user_location,
             }) as u64);
             times.push(sample.time_ns);
             weights.push(sample.weight_ns);
@@ -74,6 +77,7 @@ impl StoredRow for Sample {
                 stack,
                 on_cpu,
                 location,
+                user_location,
             } = shapes[*code as usize];
             let Stack { text, functions } = stacks[stack].clone();
             Sample {
@@ -84,6 +88,7 @@ impl StoredRow for Sample {
                 weight_ns: weights.delta(),
                 on_cpu,
                 location,
+                user_location,
             }
         };
         Ok(codes.iter().map(sample_of).collect())
@@ -97,6 +102,7 @@ impl StoredRow for Sample {
         let mut mapped = FxHashMap::default();
         for sample in samples {
             sample.location = map(sample.location);
+            sample.user_location = map(sample.user_location);
             // The entry keeps the old list alive, so that no other can get its address.
             let (_, functions): &(_, Arc<[SiteRef]>) = mapped
                 .entry(Arc::as_ptr(&sample.functions))

@@ -9,7 +9,7 @@
 use std::io;
 use std::num::NonZeroU32;
 
-use lanescope_model::{Detail, Number, SiteRef, Span, SpanKind};
+use lanescope_model::{Detail, Number, SiteRef, Span, SpanKind, TaskNumber};
 use serde::{Deserialize, Serialize};
 
 use super::{ColumnReader, DeltaWriter, Dictionary, Packer, StoredRow, Unpacker, residual};
@@ -25,6 +25,7 @@ struct Shape {
     location: SiteRef,
     detail: DetailShape,
     has_arguments: bool,
+    has_task: bool,
     unfinished: bool,
     recursive: bool,
     detached: bool,
@@ -57,6 +58,7 @@ impl Shape {
                 Detail::Resumed => DetailShape::Resumed,
             },
             has_arguments: span.arguments.is_some(),
+            has_task: span.task.is_some(),
             unfinished: span.unfinished,
             recursive: span.recursive,
             detached: span.detached,
@@ -190,6 +192,7 @@ impl StoredRow for Span {
             std::array::from_fn(|_| Vec::with_capacity(spans.len()));
         let mut correlations = DeltaWriter::default();
         let mut payloads = Vec::new();
+        let mut tasks = DeltaWriter::default();
         for (span, code) in spans.iter().zip(&codes) {
             let Span {
                 depth,
@@ -210,6 +213,9 @@ impl StoredRow for Span {
                 expected_self_ns(children, start_ns, end_ns),
             ));
             predictor.add(depth, start_ns, end_ns);
+            if let Some(task) = span.task {
+                tasks.push(task.get().into());
+            }
             match span.detail {
                 Detail::Correlation(correlation) => correlations.push(correlation.cast_signed()),
                 Detail::Payload(payload) => payloads.push(payload),
@@ -225,6 +231,7 @@ impl StoredRow for Span {
             ends,
             self_times,
             correlations.residuals,
+            tasks.residuals,
         ]
         .iter()
         .try_for_each(|column| packer.integers(column))
@@ -239,6 +246,7 @@ impl StoredRow for Span {
         let mut ends = ColumnReader::new(unpacker)?;
         let mut self_times = ColumnReader::new(unpacker)?;
         let mut correlations = ColumnReader::new(unpacker)?;
+        let mut tasks = ColumnReader::new(unpacker)?;
         let mut predictors = Predictors::new(&shapes);
         let mut arguments = 0;
         let span_of = |code: &u64| {
@@ -268,6 +276,10 @@ impl StoredRow for Span {
                     DetailShape::Caller(line) => Detail::Caller(line),
                     DetailShape::Resumed => Detail::Resumed,
                 },
+                task: shape
+                    .has_task
+                    .then(|| TaskNumber::new(tasks.delta() as u32))
+                    .flatten(),
                 arguments: NonZeroU32::new(arguments).filter(|_| shape.has_arguments),
                 unfinished: shape.unfinished,
                 recursive: shape.recursive,

@@ -55,6 +55,7 @@ macro_rules! parts {
 parts! {
     spans arguments threads devices device_ops allocations samples counters pauses losses parameters
     rewinds communicators messages file_ops kernel_metrics stalls device_faults collectives blocked_threads
+    line_samples tasks suspensions exceptions
 }
 
 pub const SPANS: PartId = 0;
