@@ -65,6 +65,7 @@ class Trace:
     device_faults = _Table()
     collectives = _Table()
     clocks = _Table()
+    waits = _Table()
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(os.fsdecode(path))

@@ -52,6 +52,7 @@ pub const TIMELINE: Fates = PerTable {
     device_faults: Carried,
     collectives: Carried,
     clocks: Carried,
+    waits: Carried,
 };
 
 /// OTF2 has room for text only in its definitions, which readers hold in memory, so it carries no
@@ -81,6 +82,7 @@ pub const OTF2: Fates = PerTable {
     device_faults: NoPlace,
     collectives: NoPlace,
     clocks: Carried,
+    waits: NoPlace,
 };
 
 pub const CUBE: Fates = PerTable {
@@ -108,6 +110,7 @@ pub const CUBE: Fates = PerTable {
     device_faults: NoPlace,
     collectives: NoPlace,
     clocks: NoPlace,
+    waits: NoPlace,
 };
 
 /// Readers of folded stacks agree on no form for a comment, so not even the losses have a place.
@@ -136,4 +139,5 @@ pub const FOLDED: Fates = PerTable {
     device_faults: NoPlace,
     collectives: NoPlace,
     clocks: NoPlace,
+    waits: NoPlace,
 };

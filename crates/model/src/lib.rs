@@ -25,6 +25,7 @@ mod table_set;
 pub mod text;
 pub mod units;
 pub mod values;
+mod waits;
 
 pub use lanescope_format::shared_hash;
 
@@ -41,3 +42,4 @@ pub use self::sites::{Site, SiteCache, SiteRef, Sites};
 pub use self::stats::Stats;
 pub use self::step::Step;
 pub use self::table_set::TableSet;
+pub use self::waits::{Holder, ThreadWait, WaitKind};

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Backlog, BlockedThread, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric,
-    Loss, Message, Sampled, SiteRef, Sites, Stall,
+    Loss, Message, Sampled, SiteRef, Sites, Stall, ThreadWait,
 };
 use crate::{Exception, LineSample, Suspension, Task, TaskNumber};
 
@@ -46,6 +46,8 @@ pub struct Process {
     pub exit: Option<u8>,
     /// The time from which no event is missing, if the oldest ones were dropped.
     pub kept_from_ns: Option<i64>,
+    /// How many cores it may use: those of its affinity, capped by its cgroup's quota.
+    pub cores: Option<f32>,
     /// Whether it is still running, as far as the host that reads the trace can tell.
     #[serde(skip)]
     pub is_running: bool,
@@ -480,6 +482,7 @@ pub struct Batch {
     pub device_faults: Vec<DeviceFault>,
     pub collectives: Vec<Collective>,
     pub clocks: Vec<HostClock>,
+    pub waits: Vec<ThreadWait>,
     /// The state at the process's end. This and `backlog` come with its last batch, and are no
     /// tables.
     pub blocked_threads: Vec<BlockedThread>,
@@ -526,6 +529,7 @@ impl Batch {
             device_faults,
             collectives,
             clocks,
+            waits,
             blocked_threads,
             backlog,
         } = self;
@@ -555,6 +559,7 @@ impl Batch {
         device_faults.clear();
         collectives.clear();
         clocks.clear();
+        waits.clear();
         blocked_threads.clear();
         *backlog = None;
     }
@@ -604,5 +609,7 @@ impl Batch {
         self.file_ops.retain(|op| touches(op.start_ns, op.end_ns));
         self.device_faults
             .retain(|fault| window.contains(&fault.time_ns));
+        self.waits
+            .retain(|wait| touches(wait.start_ns, wait.end_ns));
     }
 }

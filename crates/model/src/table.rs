@@ -186,6 +186,7 @@ tables! {
         end_ns: Integer = row.end_ns,
         exit: Integer = row.exit,
         kept_from_ns: Integer = row.kept_from_ns,
+        cores: Real = row.cores.map(f64::from),
     }
     threads |batch, row, index| {
         process: Integer = batch.process,
@@ -451,10 +452,31 @@ tables! {
         file: Text = batch.sites[row.location].file.as_deref(),
         line: Integer = batch.sites[row.location].line,
     }
+    waits |batch, row, index| {
+        process: Integer = batch.process,
+        tid: Integer = row.tid,
+        kind: Text = row.kind.name(),
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+        file: Text = batch.sites[row.location].file.as_deref(),
+        line: Integer = batch.sites[row.location].line,
+        holder_process: Integer = row.holder.map(|holder| holder.process),
+        holder_tid: Integer = row.holder.map(|holder| holder.tid),
+        function: Text = known_name(batch, row.location),
+        call: Text = known_name(batch, row.site),
+        target: Text = known_name(batch, row.target),
+        bytes: Integer = row.bytes,
+        holder_function: Text = known_name(batch, row.holder_location),
+        holder_file: Text = batch.sites[row.holder_location].file.as_deref(),
+        holder_line: Integer = batch.sites[row.holder_location].line,
+        unfinished: Integer = row.unfinished,
+        estimated: Integer = row.estimated,
+    }
 }
 
+/// Returns the site's name, unless the site is unknown or has none.
 fn known_name(batch: &Batch, site: SiteRef) -> Option<&str> {
-    (site != SiteRef::UNKNOWN).then(|| &*batch.sites[site].name)
+    Some(&*batch.sites[site].name).filter(|name| site != SiteRef::UNKNOWN && !name.is_empty())
 }
 
 pub type Arguments = serde_json::Map<String, serde_json::Value>;

@@ -61,6 +61,7 @@ impl Dump {
             line_samples tasks suspensions exceptions
             threads devices device_ops allocations samples counters pauses losses parameters rewinds
             communicators messages file_ops kernel_metrics stalls device_faults collectives blocked_threads backlog
+            waits
         }
     }
 

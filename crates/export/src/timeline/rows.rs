@@ -43,6 +43,7 @@ impl<'a> Drawing<'a> {
             Row::FileOps(row) => instant("file_ops", row.request.name(), row.start_ns),
             Row::DeviceFaults(row) => instant("device_faults", &row.reason, row.time_ns),
             Row::Collectives(row) => instant("collectives", row.operation.name(), row.start_ns),
+            Row::Waits(row) => instant("waits", row.kind.name(), row.start_ns),
             Row::Processes(_)
             | Row::Threads(_)
             | Row::UnfinishedSpans(_)

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use lanescope_model::carried::{CarriedLoss, CarriedProcess, Identity, Record, Row, SpanPlace};
-use lanescope_model::{Device, HostClock, Loss, Pause, Pauses, Process, Thread};
+use lanescope_model::{Device, HostClock, Loss, Pause, Pauses, Process, ProcessId, Thread};
 use lanescope_spill::{BLOCK_ROWS, Block, Spool};
 use rustc_hash::FxHashSet;
 
@@ -221,6 +221,7 @@ impl Carried {
             process.exit = carried.exit;
             process.has_vanished = carried.has_vanished;
             process.kept_from_ns = carried.kept_from_ns;
+            process.cores = carried.cores;
             if let Some(command) = &carried.command {
                 process.command = command.as_str().into();
             }
@@ -251,6 +252,15 @@ impl Carried {
             }
         });
         let losses = losses.collect();
+        let mut namesakes: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (identity, position) in &positions {
+            let namesake = Namesake {
+                id: owners[*position].process.id,
+                start_ns: identity.start_ns(),
+            };
+            let exported_id = identity.exported_id();
+            namesakes.entry(exported_id).or_default().push(namesake);
+        }
         let mut pauses = Vec::new();
         let mut by_process = Vec::new();
         for owner in owners {
@@ -282,6 +292,7 @@ impl Carried {
             rows: CarriedRows {
                 spool: self.spool,
                 by_process,
+                namesakes,
             },
         }
     }
@@ -309,15 +320,31 @@ fn remove_replaced<T, K: Ord>(rows: &mut Vec<T>, carried: &[T], key: impl Fn(&T)
 pub struct CarriedRows {
     spool: Spool,
     pub by_process: Vec<ProcessRows>,
+    /// The processes that had each id when they were exported. A folder may hold files of several
+    /// traces, so there may be more than one.
+    namesakes: BTreeMap<ProcessId, Vec<Namesake>>,
+}
+
+struct Namesake {
+    id: ProcessId,
+    start_ns: i64,
 }
 
 impl CarriedRows {
-    /// Returns the records of one of a process's `blocks`.
-    pub fn read(&self, block: Block) -> io::Result<impl Iterator<Item = Record> + use<>> {
-        Ok(self
-            .spool
-            .read::<String>(block)?
-            .into_iter()
-            .filter_map(|json| parse(&json)))
+    /// Returns the records of one of the `blocks` of `owner`. Where a row refers to an id that
+    /// several processes had, it means the one that started nearest to its owner.
+    pub fn read(&self, block: Block, owner: &Process) -> io::Result<Vec<Record>> {
+        let renumber = |exported_id| {
+            let namesakes = self.namesakes.get(&exported_id)?.iter();
+            let nearest =
+                namesakes.min_by_key(|namesake| namesake.start_ns.abs_diff(owner.start_ns));
+            nearest.map(|namesake| namesake.id)
+        };
+        let texts = self.spool.read::<String>(block)?;
+        let mut records: Vec<_> = texts.iter().filter_map(|json| parse(json)).collect();
+        for record in &mut records {
+            record.row.renumber_processes(renumber);
+        }
+        Ok(records)
     }
 }

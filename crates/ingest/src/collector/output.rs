@@ -115,15 +115,15 @@ impl<'a> Output<'a> {
         if std::mem::replace(&mut self.has_begun[position], true) {
             return Ok(());
         }
+        let owner = &self.rows.owners[position];
         for block in std::mem::take(&mut self.carried.by_process[position].blocks) {
-            for record in self.carried.read(block)? {
+            for record in self.carried.read(block, &owner.process)? {
                 record.add_to(&mut self.batch, &mut |site, sites: &mut Sites| {
                     intern(site, &mut self.carried_sites, sites)
                 });
             }
             self.flush()?;
         }
-        let owner = &self.rows.owners[position];
         self.batch.threads.clone_from(&owner.threads);
         self.batch.devices.clone_from(&owner.devices);
         self.batch

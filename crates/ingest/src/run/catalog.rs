@@ -362,6 +362,7 @@ pub fn processes(mut recordings: Vec<Recording>) -> Result<(Vec<Process>, Vec<Re
             kept_from_ns: recording
                 .kept_from_ns()
                 .map_err(Error::reading(&recording.path))?,
+            cores: None,
             is_running: false,
             has_vanished: false,
         };

@@ -59,6 +59,7 @@ const READINGS: PerTable<Reading> = PerTable {
     device_faults: Reading::Record(rows::device_fault),
     collectives: Reading::Record(rows::collective),
     clocks: Reading::Record(rows::clock),
+    waits: Reading::Record(rows::wait),
 };
 
 /// Tables whose columns lack something that the reports use, and what follows from that.

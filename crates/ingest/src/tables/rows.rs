@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use lanescope_model::carried::Row;
 use lanescope_model::{
-    Allocation, Collective, Communicator, Device, DeviceFault, FileOp, FileRequest, Fit, HostClock,
-    KernelMetric, Library, Loss, LossCode, Message, Metric, Operation, Parameter, ParameterValue,
-    Pause, Process, ProcessId, Rewind, Role, Sample, Site, SiteRef, Sites, Stall, Summing, Thread,
-    Wait,
+    Allocation, Collective, Communicator, Device, DeviceFault, FileOp, FileRequest, Fit, Holder,
+    HostClock, KernelMetric, Library, Loss, LossCode, Message, Metric, Operation, Parameter,
+    ParameterValue, Pause, Process, ProcessId, Rewind, Role, Sample, Site, SiteRef, Sites, Stall,
+    Summing, Thread, ThreadWait, Wait, WaitKind,
 };
 use lanescope_otf2::meaning::COLLECTIVES;
 
@@ -69,6 +69,7 @@ pub fn process(fields: &Fields) -> Option<Process> {
         end_ns,
         exit: fields.number("exit"),
         kept_from_ns: fields.time("kept_from_ns"),
+        cores: Some(fields.real("cores") as f32).filter(|cores| *cores > 0.0),
         ..Process::default()
     })
 }
@@ -288,5 +289,34 @@ pub fn clock(fields: &Fields, _: &mut Sites) -> Option<Row> {
         host: fields.text_or_empty("host").into(),
         fit,
         processes: Vec::new(),
+    }))
+}
+
+pub fn wait(fields: &Fields, sites: &mut Sites) -> Option<Row> {
+    let [start_ns, end_ns] = interval(fields)?;
+    let mut add = |site: Option<Site>| site.map_or(SiteRef::UNKNOWN, |site| sites.add(site));
+    let named = |column: &str| fields.text(column).map(Site::named);
+    let line = |[function, file, line]: [&str; 3]| {
+        let name = fields.text_or_empty(function);
+        let placed = |file| frames::site(name, file, fields.number(line));
+        fields.text(file).map(placed).or(named(function))
+    };
+    let holder = fields
+        .number("holder_process")
+        .map(ProcessId)
+        .zip(fields.number("holder_tid"));
+    Some(Row::Waits(ThreadWait {
+        tid: fields.number("tid")?,
+        kind: WaitKind::named(fields.text("kind")?)?,
+        start_ns,
+        end_ns,
+        site: add(named("call")),
+        location: add(line(["function", "file", "line"])),
+        holder: holder.map(|(process, tid)| Holder { process, tid }),
+        holder_location: add(line(["holder_function", "holder_file", "holder_line"])),
+        bytes: fields.bits("bytes"),
+        target: add(named("target")),
+        unfinished: fields.is_true("unfinished"),
+        estimated: fields.is_true("estimated"),
     }))
 }

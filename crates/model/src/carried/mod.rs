@@ -17,8 +17,8 @@ use self::rows::{CarriedBacklog, CarriedParameter, CarriedSamples};
 pub use self::rows::{CarriedLoss, CarriedProcess, Identity, SpanPlace};
 use crate::{
     Allocation, Batch, BlockedThread, Collective, Communicator, Counter, Device, DeviceFault,
-    FileOp, HostClock, KernelMetric, Message, Pause, Process, Rewind, Site, SiteRef, Sites, Span,
-    SpanKind, Stall, Thread,
+    FileOp, Holder, HostClock, KernelMetric, Message, Pause, Process, ProcessId, Rewind, Site,
+    SiteRef, Sites, Span, SpanKind, Stall, Thread, ThreadWait,
 };
 use crate::{Exception, LineSample, Suspension, Task};
 
@@ -85,6 +85,7 @@ pub enum Row {
     #[serde(rename = "standstills")]
     BlockedThreads(BlockedThread),
     Backlog(CarriedBacklog),
+    Waits(ThreadWait),
 }
 
 /// The few rows of a batch that say whether its events can be trusted and whose they are. Every
@@ -139,6 +140,7 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
         collectives,
         blocked_threads,
         backlog,
+        waits,
     } = batch;
     let rows = (samples
         .chunks(SAMPLES_PER_RECORD)
@@ -168,6 +170,7 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
     .chain(kernel_metrics.iter().cloned().map(Row::KernelMetrics))
     .chain(stalls.iter().cloned().map(Row::Stalls))
     .chain(device_faults.iter().cloned().map(Row::DeviceFaults))
+    .chain(waits.iter().copied().map(Row::Waits))
     .chain(blocked_threads.iter().cloned().map(Row::BlockedThreads))
     .chain(backlog.iter().map(|backlog| Row::Backlog(backlog.into())));
     rows.map(|row| Record::new(row, sites))
@@ -288,6 +291,7 @@ impl Record {
             Row::DeviceFaults(fault) => batch.device_faults.push(fault),
             Row::Collectives(collective) => batch.collectives.push(collective),
             Row::BlockedThreads(blocked_thread) => batch.blocked_threads.push(blocked_thread),
+            Row::Waits(wait) => batch.waits.push(wait),
             Row::Backlog(backlog) => batch.backlog = Some(backlog.into()),
         }
     }
@@ -327,6 +331,7 @@ impl Row {
             Self::Collectives(collective) => vec![&mut collective.location],
             Self::BlockedThreads(blocked_thread) => blocked_thread.frames.iter_mut().collect(),
             Self::Backlog(backlog) => backlog.sites_mut().collect(),
+            Self::Waits(wait) => wait.sites_mut().into(),
             Self::Processes(_)
             | Self::Threads(_)
             | Self::UnfinishedSpans(_)
@@ -360,6 +365,17 @@ impl Row {
         }
     }
 
+    /// Gives the processes that the row refers to the ids that they have in the trace being read.
+    /// `renumber` returns `None` for a process that this trace lacks.
+    pub fn renumber_processes(&mut self, renumber: impl Fn(ProcessId) -> Option<ProcessId>) {
+        if let Self::Waits(wait) = self {
+            wait.holder = wait.holder.and_then(|holder| {
+                let process = renumber(holder.process)?;
+                Some(Holder { process, ..holder })
+            });
+        }
+    }
+
     /// Every time in the row, to move it to another clock or to check its range. An interval's
     /// start and end come first.
     pub fn times_mut(&mut self) -> Vec<&mut i64> {
@@ -378,6 +394,9 @@ impl Row {
                 start_ns, end_ns, ..
             })
             | Self::Rewinds(Rewind {
+                start_ns, end_ns, ..
+            })
+            | Self::Waits(ThreadWait {
                 start_ns, end_ns, ..
             })
             | Self::FileOps(FileOp {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Backlog, Batch, DeviceOp, Launch, Loss, MAX_NAME_BYTES, Number, OpKind, Parameter,
-    ParameterValue, Process, Sample, SiteRef, Span,
+    ParameterValue, Process, ProcessId, Sample, SiteRef, Span,
 };
 
 /// Tells a process from all others. Its id would not do, since a folder may hold files of several
@@ -32,6 +32,15 @@ impl Identity {
     pub fn pid(self) -> u32 {
         self.pid
     }
+
+    /// Returns the id that the process had in the trace that was exported.
+    pub fn exported_id(self) -> ProcessId {
+        ProcessId(self.process)
+    }
+
+    pub fn start_ns(self) -> i64 {
+        self.start_ns
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,6 +57,7 @@ pub struct CarriedProcess {
     #[serde(default)]
     pub has_vanished: bool,
     pub kept_from_ns: Option<i64>,
+    pub cores: Option<f32>,
 }
 
 impl CarriedProcess {
@@ -88,6 +98,7 @@ impl CarriedProcess {
             exit: process.exit,
             has_vanished: process.has_vanished,
             kept_from_ns: process.kept_from_ns,
+            cores: process.cores,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use lanescope_model::{
     Allocation, Backlog, BlockedThread, Collective, Communicator, Counter, Device, DeviceFault,
     DeviceOp, FileOp, KernelMetric, Loss, Message, Parameter, Pause, Rewind, Sampled, SiteRef,
-    Stall, Thread,
+    Stall, Thread, ThreadWait,
 };
 use lanescope_model::{Exception, LineSample, Suspension, Task};
 
@@ -61,6 +61,7 @@ serialised! {
     KernelMetric: |row| KeyBounds::ANY.correlated(row.correlation), sites: [[&mut row.kernel]];
     Stall: |row| KeyBounds::ANY, sites: [row.kernel.as_mut(), [&mut row.location]];
     DeviceFault: |row| KeyBounds::moment(row.time_ns), sites: [row.kernel.as_mut(), [&mut row.location]];
+    ThreadWait: |row| KeyBounds::interval(row.start_ns, row.end_ns).on_thread(row.tid), sites: [row.sites_mut()];
     BlockedThread: |row| KeyBounds::ANY, sites: [row.frames.iter_mut()];
 }
 

@@ -30,6 +30,7 @@ pub const ROCPROF_SYS: Fates = PerTable {
     device_faults: NoPlace,
     collectives: NoPlace,
     clocks: Carried,
+    waits: NoPlace,
 };
 
 pub const TIMEMORY: Fates = PerTable {
@@ -57,4 +58,5 @@ pub const TIMEMORY: Fates = PerTable {
     device_faults: NoPlace,
     collectives: NoPlace,
     clocks: NoPlace,
+    waits: NoPlace,
 };

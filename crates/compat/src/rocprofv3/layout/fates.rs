@@ -30,4 +30,5 @@ pub const ROCPROF: Fates = PerTable {
     device_faults: Carried,
     collectives: Carried,
     clocks: Carried,
+    waits: Carried,
 };

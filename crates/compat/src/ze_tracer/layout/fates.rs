@@ -30,4 +30,5 @@ pub const ZE_TRACER: Fates = PerTable {
     device_faults: NoPlace,
     collectives: NoPlace,
     clocks: Carried,
+    waits: NoPlace,
 };
