@@ -66,6 +66,7 @@ class Trace:
     collectives = _Table()
     clocks = _Table()
     waits = _Table()
+    edges = _Table()
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(os.fsdecode(path))

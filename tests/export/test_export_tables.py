@@ -27,6 +27,7 @@ TABLES += ["allocations", "parameters", "rewinds", "communicators", "messages", 
 TABLES += ["stalls", "device_faults", "collectives", "clocks"]
 TABLES += ["line_samples", "tasks", "suspensions", "exceptions"]
 TABLES += ["waits"]
+TABLES += ["edges"]
 # The others are slices and counters, whose columns the tests of each format compare.
 ROW_FOR_ROW = [table for table in TABLES if table not in ("spans", "device_ops", "counters")]
 COUNTS = "SELECT " + ", ".join(f"(SELECT count(*) FROM {table}) AS {table}" for table in TABLES)

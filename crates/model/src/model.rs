@@ -12,6 +12,7 @@ pub use lanescope_format::settings::sampling::{
 pub use lanescope_sys::ranks::RANK_VARIABLES;
 use serde::{Deserialize, Serialize};
 
+use crate::edges::Edge;
 use crate::{
     Backlog, BlockedThread, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric,
     Loss, Message, Sampled, SiteRef, Sites, Stall, ThreadWait,
@@ -262,6 +263,8 @@ pub struct DeviceOp {
     pub bytes: Option<u64>,
     /// One of [`DIRECTIONS`], for a copy.
     pub direction: Option<&'static str>,
+    /// Whether the host's memory was pageable, for a copy to or from the host whose runtime says.
+    pub pageable: Option<bool>,
     pub shape: Option<KernelShape>,
     pub correlation: Option<u64>,
     pub launch: Option<Launch>,
@@ -462,6 +465,7 @@ pub struct Batch {
     pub arguments: Vec<Vec<u8>>,
     pub devices: Vec<Device>,
     pub device_ops: Vec<DeviceOp>,
+    pub edges: Vec<Edge>,
     pub allocations: Vec<Allocation>,
     pub samples: Vec<Sample>,
     pub line_samples: Vec<LineSample>,
@@ -510,6 +514,7 @@ impl Batch {
             arguments,
             devices,
             device_ops,
+            edges,
             allocations,
             samples,
             line_samples,
@@ -540,6 +545,7 @@ impl Batch {
         arguments.clear();
         devices.clear();
         device_ops.clear();
+        edges.clear();
         allocations.clear();
         samples.clear();
         line_samples.clear();
@@ -576,6 +582,7 @@ impl Batch {
         self.spans
             .retain(|span| touches(span.start_ns, span.end_ns));
         self.device_ops.retain(|op| touches(op.start_ns, op.end_ns));
+        self.edges.retain(|edge| touches(edge.from_ns, edge.to_ns));
         self.allocations
             .retain(|allocation| touches(allocation.start_ns, allocation.end_ns));
         self.samples

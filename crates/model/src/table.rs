@@ -251,6 +251,7 @@ tables! {
         simd_width: Integer = row.simd_width(),
         collective: Text = batch.sites[row.site].category.as_deref(),
         process_group: Text = batch.sites[row.site].domain.as_deref(),
+        pageable: Integer = row.pageable,
     }
     samples |batch, row, index| {
         process: Integer = batch.process,
@@ -471,6 +472,19 @@ tables! {
         holder_line: Integer = batch.sites[row.holder_location].line,
         unfinished: Integer = row.unfinished,
         estimated: Integer = row.estimated,
+    }
+    edges |batch, row, index| {
+        process: Integer = batch.process,
+        kind: Text = row.kind.name(),
+        from_process: Integer = row.from.process(),
+        from_tid: Integer = row.from.tid(),
+        from_device: Text = row.from.device().map(|label| &**label),
+        from_stream: Integer = row.from.stream(),
+        from_ns: Integer = row.from_ns,
+        to_tid: Integer = row.to.tid(),
+        to_device: Text = row.to.device().map(|label| &**label),
+        to_stream: Integer = row.to.stream(),
+        to_ns: Integer = row.to_ns,
     }
 }
 

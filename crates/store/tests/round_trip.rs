@@ -218,6 +218,7 @@ fn add(
             end_ns,
             bytes: (kind != OpKind::Kernel && size > 0).then_some(u64::from(size) << 32),
             direction: (kind == OpKind::Copy).then_some(["HtoD", "PtoP", "unknown"][size as usize]),
+            pageable: (kind == OpKind::Copy && size == 0).then_some(true),
             shape: (kind == OpKind::Kernel && line > 1).then_some(KernelShape {
                 grid: [size; 3],
                 block: [line, 2, 1],

@@ -59,7 +59,7 @@ impl Dump {
         }
         add_tables! {
             line_samples tasks suspensions exceptions
-            threads devices device_ops allocations samples counters pauses losses parameters rewinds
+            threads devices device_ops edges allocations samples counters pauses losses parameters rewinds
             communicators messages file_ops kernel_metrics stalls device_faults collectives blocked_threads backlog
             waits
         }
@@ -206,6 +206,7 @@ fn wild_batch(rng: &mut Rng, process: u32, rows: usize) -> Batch {
             end_ns: wild(rng),
             bytes: rng.bool().then(|| wild(rng) as u64),
             direction: DIRECTIONS.get(rng.usize(..20)).copied(),
+            pageable: [true, false].get(rng.usize(..4)).copied(),
             shape: rng.bool().then(|| KernelShape {
                 registers: rng.u32(..),
                 ..KernelShape::default()

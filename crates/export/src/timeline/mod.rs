@@ -370,6 +370,7 @@ impl<C: Canvas> Layout<'_, C> {
         add(&mut arguments, "correlation", op.correlation);
         add(&mut arguments, "bytes", op.bytes);
         add(&mut arguments, "direction", op.direction);
+        add(&mut arguments, "pageable", op.pageable);
         add(&mut arguments, "grid", op.grid().map(dimensions));
         add(&mut arguments, "block", op.block().map(dimensions));
         add(&mut arguments, "registers", op.registers());

@@ -48,6 +48,7 @@ impl<'a> Drawing<'a> {
             | Row::Threads(_)
             | Row::UnfinishedSpans(_)
             | Row::Devices(_)
+            | Row::Edges(_)
             | Row::Samples(_)
             | Row::LineSamples { .. }
             | Row::Tasks(_)

@@ -52,6 +52,7 @@ pub struct Arguments<'a> {
     /// MTIA's word for a copy's bytes.
     pub size: Field<'a>,
     pub direction: Field<'a>,
+    pub pageable: Field<'a>,
     grid: Field<'a>,
     block: Field<'a>,
     #[serde(alias = "registers per thread")]

@@ -342,9 +342,7 @@ impl CarriedRows {
         };
         let texts = self.spool.read::<String>(block)?;
         let mut records: Vec<_> = texts.iter().filter_map(|json| parse(json)).collect();
-        for record in &mut records {
-            record.row.renumber_processes(renumber);
-        }
+        records.retain_mut(|record| record.row.renumber_processes(renumber));
         Ok(records)
     }
 }

@@ -235,6 +235,7 @@ impl RowMaker<'_> {
                 end_ns,
                 bytes: op.bytes,
                 direction: op.direction.map(|index| DIRECTIONS[usize::from(index)]),
+                pageable: op.pageable,
                 shape: op.shape,
                 correlation: op.correlation,
                 launch: op.launch.map(|(tid, time_ns)| Launch {

@@ -151,6 +151,7 @@ pub struct OpFacts {
     pub bytes: Option<u64>,
     /// An index into [`DIRECTIONS`].
     pub direction: Option<u8>,
+    pub pageable: Option<bool>,
     pub shape: Option<KernelShape>,
     pub launch: Option<(u32, i64)>,
 }
@@ -165,6 +166,7 @@ impl OpFacts {
             correlation,
             bytes: None,
             direction: None,
+            pageable: None,
             shape: None,
             launch: None,
         }
@@ -179,7 +181,7 @@ impl OpFacts {
     }
 
     /// Finds the direction within any vendor's words, such as `Memcpy HtoD`, `MemcpyH2D` or
-    /// `HOST_TO_DEVICE`.
+    /// `HOST_TO_DEVICE`, and the kind of the host's memory if they give it.
     pub fn copying_as(self, words: &str) -> Self {
         // Level Zero's tools write M for the host's pageable memory.
         const SHORT_FORMS: [(&str, &str); 9] = [
@@ -205,11 +207,14 @@ impl OpFacts {
                     words.replace(long, short)
                 })
         };
-        self.copying(
-            find(words)
-                .or_else(|| find(&shortened()))
-                .unwrap_or("unknown"),
-        )
+        let direction = find(words).or_else(|| find(&shortened()));
+        let has_any = |parts: &[&str]| parts.iter().any(|part| words.contains(part));
+        let is_pageable = has_any(&["Pageable", "(pageable)", "(M2", "2M)"]);
+        let is_pinned = has_any(&["Pinned", "(H2", "2H)"]);
+        Self {
+            pageable: (is_pageable || is_pinned).then_some(is_pageable),
+            ..self.copying(direction.unwrap_or("unknown"))
+        }
     }
 }
 

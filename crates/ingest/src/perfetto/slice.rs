@@ -219,6 +219,7 @@ impl<'a> Resolved<'a> {
         let op = OpFacts {
             location: self.placed("").map(|place| collector.name(place)),
             bytes: self.value("bytes"),
+            pageable: self.value("pageable"),
             shape,
             ..OpFacts::new(kind, device, stream, self.value("correlation"))
         };

@@ -292,7 +292,7 @@ impl Devices {
             Work::Barrier => (plain(OpKind::Barrier), None, None, None),
             Work::Copy { bytes, from, to } => {
                 let direction = direction(from, to);
-                let is_pageable = from == Memory::Pageable || to == Memory::Pageable;
+                let is_pageable = is_pageable(work) == Some(true);
                 let name = || {
                     format!(
                         "copy {direction}{}",
@@ -317,6 +317,7 @@ impl Devices {
             end_ns: start_ns,
             bytes,
             direction,
+            pageable: is_pageable(work),
             shape,
             correlation: None,
             launch: cause.map(|cause| cause.launch),
@@ -346,6 +347,15 @@ impl Devices {
             "",
         );
     }
+}
+
+/// Returns `None` for all but a copy with an end in host memory of a known kind.
+fn is_pageable(work: Work) -> Option<bool> {
+    let Work::Copy { from, to, .. } = work else {
+        return None;
+    };
+    let has_end = |memory| from == memory || to == memory;
+    (has_end(Memory::Pageable) || has_end(Memory::Pinned)).then(|| has_end(Memory::Pageable))
 }
 
 fn direction(from: Memory, to: Memory) -> &'static str {

@@ -106,6 +106,7 @@ pub fn op(fields: &Fields, collector: &mut Collector) -> io::Result<Option<Place
     let op = OpFacts {
         location: place(fields, "").map(|place| collector.name(place)),
         bytes: fields.bits("bytes"),
+        pageable: fields.number::<u8>("pageable").map(|flag| flag != 0),
         shape,
         launch: fields.number("launch_tid").zip(fields.time("launch_ns")),
         ..OpFacts::new(kind, device, stream, fields.bits("correlation"))

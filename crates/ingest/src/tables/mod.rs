@@ -48,6 +48,7 @@ const READINGS: PerTable<Reading> = PerTable {
     counters: Reading::Event(events::counter),
     pauses: Reading::Record(rows::pause),
     losses: Reading::Loss,
+    edges: Reading::Record(rows::edge),
     allocations: Reading::Record(rows::allocation),
     parameters: Reading::Record(rows::parameter),
     rewinds: Reading::Record(rows::rewind),

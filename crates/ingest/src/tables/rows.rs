@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use lanescope_model::carried::Row;
 use lanescope_model::{
-    Allocation, Collective, Communicator, Device, DeviceFault, FileOp, FileRequest, Fit, Holder,
-    HostClock, KernelMetric, Library, Loss, LossCode, Message, Metric, Operation, Parameter,
-    ParameterValue, Pause, Process, ProcessId, Rewind, Role, Sample, Site, SiteRef, Sites, Stall,
-    Summing, Thread, ThreadWait, Wait, WaitKind,
+    Allocation, Collective, Communicator, Device, DeviceFault, Edge, EdgeKind, FileOp, FileRequest,
+    Fit, Holder, HostClock, KernelMetric, Library, Loss, LossCode, Message, Metric, Operation,
+    Parameter, ParameterValue, Party, Pause, Process, ProcessId, Rewind, Role, Sample, Site,
+    SiteRef, Sites, Stall, Summing, Thread, ThreadWait, Wait, WaitKind,
 };
 use lanescope_otf2::meaning::COLLECTIVES;
 
@@ -120,6 +120,29 @@ pub fn sample(fields: &Fields, sites: &mut Sites) -> Option<Row> {
 
 pub fn pause(fields: &Fields, _: &mut Sites) -> Option<Row> {
     interval(fields).map(|[start_ns, end_ns]| Row::Pauses(Pause { start_ns, end_ns }))
+}
+
+pub fn edge(fields: &Fields, _: &mut Sites) -> Option<Row> {
+    let party = |[process, tid, device, stream]: [&str; 4]| {
+        Some(match (fields.number(tid), fields.bits(stream)) {
+            (Some(tid), _) => Party::Thread {
+                process: ProcessId(fields.number(process)?),
+                tid,
+            },
+            (None, Some(stream)) => Party::Stream {
+                device: fields.text(device)?.into(),
+                stream,
+            },
+            (None, None) => Party::Device(fields.text(device).map(Into::into)),
+        })
+    };
+    Some(Row::Edges(Edge {
+        kind: EdgeKind::named(fields.text("kind")?)?,
+        from: party(["from_process", "from_tid", "from_device", "from_stream"])?,
+        from_ns: fields.time("from_ns")?,
+        to: party(["process", "to_tid", "to_device", "to_stream"])?,
+        to_ns: fields.time("to_ns")?,
+    }))
 }
 
 pub fn allocation(fields: &Fields, _: &mut Sites) -> Option<Row> {

@@ -15,6 +15,7 @@ use serde_json::{Map, Value};
 
 use self::rows::{CarriedBacklog, CarriedParameter, CarriedSamples};
 pub use self::rows::{CarriedLoss, CarriedProcess, Identity, SpanPlace};
+use crate::edges::{Edge, Party};
 use crate::{
     Allocation, Batch, BlockedThread, Collective, Communicator, Counter, Device, DeviceFault,
     FileOp, Holder, HostClock, KernelMetric, Message, Pause, Process, ProcessId, Rewind, Site,
@@ -71,6 +72,7 @@ pub enum Row {
     Counters(Counter),
     Pauses(Pause),
     Losses(CarriedLoss),
+    Edges(Edge),
     Allocations(Allocation),
     Parameters(CarriedParameter),
     Rewinds(Rewind),
@@ -128,6 +130,7 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
         tasks,
         suspensions,
         exceptions,
+        edges,
         allocations,
         parameters,
         rewinds,
@@ -155,6 +158,7 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
     .chain(suspensions.iter().copied().map(Row::Suspensions))
     .chain(tasks.iter().copied().map(Row::Tasks))
     .chain(exceptions.iter().cloned().map(Row::Exceptions))
+    .chain(edges.iter().cloned().map(Row::Edges))
     .chain(allocations.iter().cloned().map(Row::Allocations))
     .chain(
         parameters
@@ -280,6 +284,7 @@ impl Record {
             Row::Exceptions(exception) => batch.exceptions.push(exception),
             Row::Counters(counter) => batch.counters.push(counter),
             Row::Pauses(pause) => batch.pauses.push(pause),
+            Row::Edges(edge) => batch.edges.push(edge),
             Row::Allocations(allocation) => batch.allocations.push(allocation),
             Row::Parameters(parameter) => batch.parameters.push(parameter.into()),
             Row::Rewinds(rewind) => batch.rewinds.push(rewind),
@@ -339,6 +344,7 @@ impl Row {
             | Self::Counters(_)
             | Self::Pauses(_)
             | Self::Losses(_)
+            | Self::Edges(_)
             | Self::Allocations(_)
             | Self::Parameters(_)
             | Self::Rewinds(_)
@@ -349,30 +355,48 @@ impl Row {
         }
     }
 
-    /// The label of the device that the row is about, for a format that numbers devices in its own
-    /// way.
-    pub fn device_mut(&mut self) -> Option<&mut Arc<str>> {
+    /// Returns the labels of the devices that the row is about, for a format that numbers devices
+    /// in its own way.
+    pub fn devices_mut(&mut self) -> Vec<&mut Arc<str>> {
         match self {
             Self::Devices(Device { device, .. })
             | Self::KernelMetrics(KernelMetric { device, .. })
             | Self::Stalls(Stall { device, .. })
-            | Self::DeviceFaults(DeviceFault { device, .. }) => Some(device),
-            Self::Allocations(allocation) => allocation.device.as_mut(),
+            | Self::DeviceFaults(DeviceFault { device, .. }) => vec![device],
+            Self::Allocations(allocation) => Vec::from_iter(&mut allocation.device),
             Self::Collectives(collective) => {
-                collective.on_device.as_mut().map(|(device, ..)| device)
+                Vec::from_iter(collective.on_device.as_mut().map(|(device, ..)| device))
             }
-            _ => None,
+            Self::Edges(edge) => {
+                let parties = edge.parties_mut().into_iter();
+                parties.filter_map(Party::device_mut).collect()
+            }
+            _ => Vec::new(),
         }
     }
 
     /// Gives the processes that the row refers to the ids that they have in the trace being read.
-    /// `renumber` returns `None` for a process that this trace lacks.
-    pub fn renumber_processes(&mut self, renumber: impl Fn(ProcessId) -> Option<ProcessId>) {
-        if let Self::Waits(wait) = self {
-            wait.holder = wait.holder.and_then(|holder| {
-                let process = renumber(holder.process)?;
-                Some(Holder { process, ..holder })
-            });
+    /// `renumber` returns `None` for a process that this trace lacks. Returns false if the row
+    /// makes no sense without that process.
+    pub fn renumber_processes(
+        &mut self,
+        renumber: impl Fn(ProcessId) -> Option<ProcessId>,
+    ) -> bool {
+        match self {
+            Self::Waits(wait) => {
+                wait.holder = wait.holder.and_then(|holder| {
+                    let process = renumber(holder.process)?;
+                    Some(Holder { process, ..holder })
+                });
+                true
+            }
+            Self::Edges(edge) => edge.parties_mut().into_iter().all(|party| match party {
+                Party::Thread { process, .. } => {
+                    renumber(*process).map(|id| *process = id).is_some()
+                }
+                _ => true,
+            }),
+            _ => true,
         }
     }
 
@@ -426,6 +450,7 @@ impl Row {
             | Self::Parameters(CarriedParameter { time_ns, .. })
             | Self::DeviceFaults(DeviceFault { time_ns, .. })
             | Self::BlockedThreads(BlockedThread { time_ns, .. }) => vec![time_ns],
+            Self::Edges(edge) => vec![&mut edge.from_ns, &mut edge.to_ns],
             Self::Samples(samples) => samples.times_mut().collect(),
             Self::LineSamples { samples } => samples
                 .iter_mut()

@@ -384,6 +384,7 @@ impl From<CarriedBacklog> for Backlog {
             end_ns: 0,
             bytes: None,
             direction: None,
+            pageable: None,
             shape: None,
             correlation: None,
             launch: launch_tid.zip(launch_ns).map(|(tid, time_ns)| Launch {

@@ -185,6 +185,7 @@ impl Program {
                     .choice([None, Some(5), Some(1 << 63), Some(u64::MAX >> 1)])
                     .flatten(),
                 direction: None,
+                pageable: None,
                 shape: None,
                 correlation: is_linked.then_some(correlation),
                 launch: is_linked.then_some(Launch {

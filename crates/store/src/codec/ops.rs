@@ -23,6 +23,7 @@ struct Shape {
     location: SiteRef,
     /// An index into [`DIRECTIONS`].
     direction: Option<usize>,
+    pageable: Option<bool>,
     kernel: Option<KernelShape>,
     launch: Option<LaunchShape>,
     queued: Option<QueuedShape>,
@@ -55,6 +56,7 @@ impl Shape {
             direction: op
                 .direction
                 .map(|direction| index_of(direction).expect("a listed direction")),
+            pageable: op.pageable,
             kernel: op.shape,
             launch: op
                 .launch
@@ -186,6 +188,7 @@ impl StoredRow for DeviceOp {
                 end_ns,
                 bytes: shape.has_bytes.then(|| bytes.plain()),
                 direction: shape.direction.map(|index| DIRECTIONS[index]),
+                pageable: shape.pageable,
                 shape: shape.kernel,
                 correlation: shape
                     .has_correlation

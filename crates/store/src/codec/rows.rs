@@ -4,8 +4,8 @@ use std::io;
 
 use lanescope_model::{
     Allocation, Backlog, BlockedThread, Collective, Communicator, Counter, Device, DeviceFault,
-    DeviceOp, FileOp, KernelMetric, Loss, Message, Parameter, Pause, Rewind, Sampled, SiteRef,
-    Stall, Thread, ThreadWait,
+    DeviceOp, Edge, FileOp, KernelMetric, Loss, Message, Parameter, Pause, Rewind, Sampled,
+    SiteRef, Stall, Thread, ThreadWait,
 };
 use lanescope_model::{Exception, LineSample, Suspension, Task};
 
@@ -49,6 +49,7 @@ serialised! {
     Suspension: |row| KeyBounds::interval(row.start_ns, row.end_ns).on_thread(row.tid),
         sites: [[&mut row.location, &mut row.awaited]];
     Exception: |row| KeyBounds::moment(row.time_ns).on_thread(row.tid), sites: [[&mut row.location]];
+    Edge: |row| KeyBounds::interval(row.from_ns, row.to_ns);
     Pause: |row| KeyBounds::interval(row.start_ns, row.end_ns);
     Parameter: |row| KeyBounds::moment(row.time_ns).on_thread(row.tid);
     Rewind: |row| KeyBounds::interval(row.start_ns, row.end_ns).on_thread(row.tid);

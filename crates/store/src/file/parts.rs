@@ -57,6 +57,7 @@ parts! {
     rewinds communicators messages file_ops kernel_metrics stalls device_faults collectives blocked_threads
     line_samples tasks suspensions exceptions
     waits
+    edges
 }
 
 pub const SPANS: PartId = 0;

@@ -24,6 +24,7 @@ fn estimate(dispatches: &[Dispatch], tiles: &[&str]) -> Vec<KernelMetrics> {
             end_ns,
             bytes: None,
             direction: None,
+            pageable: None,
             shape: None,
             correlation: None,
             launch: None,

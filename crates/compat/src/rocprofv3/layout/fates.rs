@@ -28,6 +28,7 @@ pub const ROCPROF: Fates = PerTable {
     suspensions: Carried,
     exceptions: Carried,
     device_faults: Carried,
+    edges: Carried,
     collectives: Carried,
     clocks: Carried,
     waits: Carried,

@@ -274,10 +274,12 @@ impl<'a> ProcessData<'a> {
             .times_mut()
             .into_iter()
             .for_each(|time_ns| *time_ns += self.selection.shift_ns);
-        if let Some(device) = record.row.device_mut().filter(|_| record.guest.is_none())
-            && let Some(node) = self.nodes.get(&**device)
-        {
-            *device = self.agents[*node].label_when_read(index).into();
+        if record.guest.is_none() {
+            for device in record.row.devices_mut() {
+                if let Some(node) = self.nodes.get(&**device) {
+                    *device = self.agents[*node].label_when_read(index).into();
+                }
+            }
         }
         record.to_json()
     }

@@ -28,6 +28,7 @@ pub const ZE_TRACER: Fates = PerTable {
     suspensions: NoPlace,
     exceptions: NoPlace,
     device_faults: NoPlace,
+    edges: NoPlace,
     collectives: NoPlace,
     clocks: Carried,
     waits: NoPlace,

@@ -461,6 +461,7 @@ impl<'a> Reader<'a> {
         if kind == OpKind::Copy {
             // Kineto has the direction in the copy's name.
             op = op.copying_as(&arguments.direction.map_or(name.into(), Scalar::text));
+            op.pageable = text(arguments.pageable).parse().ok().or(op.pageable);
         }
         let site = Site {
             domain: arguments.process_group.map(|group| group.text().into()),
