@@ -6,6 +6,7 @@
 mod busy;
 pub mod call_tree;
 pub mod chart;
+pub mod compilations;
 pub mod diff;
 pub mod durations;
 pub mod fold;

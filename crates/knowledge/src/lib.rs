@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
+pub mod compilers;
 pub mod functions;
 pub mod kernels;
 pub mod ownership;

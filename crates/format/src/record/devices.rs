@@ -122,6 +122,8 @@ pub enum Memory {
     Peer,
     /// The memory moves between the host and a device as it is used.
     Shared,
+    /// The memory is the host's, and the runtime does not say whether it is pinned.
+    Host,
 }
 
 /// Memory that a runtime took from a device or the host, or gave back.

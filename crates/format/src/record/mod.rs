@@ -8,6 +8,7 @@ pub mod arguments;
 pub mod code;
 pub mod collective;
 mod devices;
+pub mod edges;
 pub mod files;
 mod markers;
 pub mod metrics;
@@ -257,6 +258,13 @@ pub enum Record<'a> {
         name: Text<'a>,
         value: Value<'a>,
         task: Option<ParameterTask<'a>>,
+    },
+    /// A stream or a thread waits for a device's work.
+    Edge(edges::Edge),
+    /// Adds to the list of [`arguments`] of the innermost call, which is of the function `site`.
+    CallArguments {
+        site: SiteId,
+        arguments: Text<'a>,
     },
 }
 

@@ -11,6 +11,7 @@ mod completeness;
 mod decoder;
 mod definitions;
 mod devices;
+mod edges;
 mod error;
 mod exchanges;
 mod follow;

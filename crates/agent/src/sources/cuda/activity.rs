@@ -14,7 +14,8 @@ use lanescope_format::time::Ticks;
 use rustc_hash::FxHashMap;
 
 use super::correlations::{self, IDS};
-use super::cupti::{COPY_KIND, DEVICE_KIND, FILL_KIND, KERNEL_KIND, PEER_COPY_KIND};
+use super::cupti::{COPY_KIND, DEVICE_KIND, FILL_KIND, KERNEL_KIND, OVERHEAD_KIND, PEER_COPY_KIND};
+use super::edges;
 use super::metrics::counted_ops;
 use crate::core::guard::lock;
 use crate::core::{life_cycle, recorder};
@@ -24,6 +25,8 @@ use crate::hook::libraries;
 pub const PREFIX_BYTES: usize = 160;
 /// CUPTI sets this in the kind of a record that it has yet to complete.
 const INCOMPLETE: u32 = 1 << 31;
+/// `CUPTI_ACTIVITY_OVERHEAD_COMMAND_BUFFER_FULL`, which older versions never report.
+const COMMAND_BUFFER_FULL: u32 = 6 << 16;
 /// The offsets of the fields that are read, from the start of a record.
 mod offset {
     // Every kind of op.
@@ -44,6 +47,13 @@ mod offset {
     pub const SOURCE_KIND: usize = 5;
     pub const DESTINATION_KIND: usize = 6;
     pub const BYTES: usize = 8;
+
+    // An overhead.
+    pub const OVERHEAD_CAUSE: usize = 4;
+    pub const OVERHEAD_THREAD: usize = 16;
+    pub const OVERHEAD_START: usize = 24;
+    pub const OVERHEAD_END: usize = 32;
+    pub const OVERHEAD_DETAILS: usize = 48;
 
     // A device.
     pub const DEVICE_ID: usize = 112;
@@ -93,6 +103,24 @@ impl Activity {
 
     pub fn is_complete(&self) -> bool {
         self.u32_at(0) & INCOMPLETE == 0 && (!self.is_op() || self.start() != 0 && self.end() != 0)
+    }
+
+    fn is_full_queue(&self) -> bool {
+        self.kind() == OVERHEAD_KIND && self.u32_at(offset::OVERHEAD_CAUSE) == COMMAND_BUFFER_FULL
+    }
+
+    /// Records the wait, and frees its details, which CUPTI leaves to its client.
+    ///
+    /// # Safety
+    /// The record must be CUPTI's of a full queue, and this must be the only call for it.
+    unsafe fn take_full_queue(&self) {
+        let [start, end] = [offset::OVERHEAD_START, offset::OVERHEAD_END].map(|at| self.u64_at(at));
+        if 0 < start && start <= end {
+            let thread = self.u32_at(offset::OVERHEAD_THREAD);
+            edges::record_full_queue(thread, Ticks(start), Ticks(end));
+        }
+        // SAFETY: the field is null or from `malloc`, and nothing else frees it.
+        unsafe { libc::free(self.u64_at(offset::OVERHEAD_DETAILS) as *mut _) };
     }
 
     /// Returns the correlation id, if this is a kernel with no times.
@@ -226,12 +254,10 @@ impl Activity {
 /// `CUpti_ActivityMemoryKind` says whether the host's memory was pinned. A CUDA array counts as
 /// device memory.
 fn ends_of_copy(kind: u8, source: u8, destination: u8) -> (Memory, Memory) {
-    let host = |memory| {
-        if memory == 1 {
-            Memory::Pageable
-        } else {
-            Memory::Pinned
-        }
+    let host = |memory| match memory {
+        1 => Memory::Pageable,
+        2 => Memory::Pinned,
+        _ => Memory::Host,
     };
     match kind {
         1 | 3 => (host(source), Memory::Device),
@@ -261,6 +287,10 @@ pub unsafe fn record(mut activities: Vec<Activity>) {
                 label: Text::default(),
                 name,
             });
+        }
+        if activity.is_full_queue() && activity.is_complete() {
+            // SAFETY: the record comes from CUPTI, and each is taken from its buffer once.
+            unsafe { activity.take_full_queue() };
         }
         let correlation = activity.correlation();
         if !activity.is_op() || correlation.is_some_and(correlations::is_hidden) {

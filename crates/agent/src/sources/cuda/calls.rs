@@ -6,14 +6,17 @@ use std::sync::OnceLock;
 
 use lanescope_format::record::{Launch, Record, Text, Yield};
 use lanescope_format::settings::ApiLevel;
+use lanescope_format::time::Ticks;
 
 use super::correlations::{self, IDS};
 use super::cupti::{self, Call, Cupti, MAX_CALLBACK_ID, Resource, SUCCESS};
+use super::edges::{self, Returned};
 use super::metrics::{self, dispatches};
 use super::{CONNECTION, Connection, handover};
 use crate::core::recorder::{self, StoredSite, Thread};
 use crate::core::{clock, guard, peek};
 use crate::sources::collectives::{self, Destination};
+use crate::sources::shared::edges::Ordering;
 use crate::sources::shared::origin;
 use crate::sources::shared::runtime_names::work_of;
 
@@ -22,6 +25,9 @@ struct Function {
     name: String,
     /// The ops that a call gives, or `None` for a function that does no work, such as a query.
     work: Option<Yield>,
+    ordering: Option<Ordering>,
+    /// Whether the function takes the null stream for the thread's own default stream.
+    is_per_thread: bool,
     site: StoredSite,
 }
 
@@ -38,6 +44,8 @@ thread_local! {
     static OUTER_CALL: Cell<Option<u32>> = const { Cell::new(None) };
     /// Whether the call in progress went into a graph, and not to the device.
     static WAS_CAPTURED: Cell<bool> = const { Cell::new(false) };
+    /// When the latest call that has an [`Ordering`] began.
+    static ORDERING_START: Cell<Ticks> = const { Cell::new(Ticks(0)) };
 }
 
 /// Strips a name's decorations: `cudaMemcpyAsync_ptsz_v7000` is `cudaMemcpyAsync` to the people who
@@ -49,27 +57,35 @@ fn plain_name(name: &str) -> &str {
 
 /// Returns the plain name of the function with this callback id.
 pub fn name_of(cupti: &Cupti, domain: u32, id: u32) -> Option<&'static str> {
+    full_name_of(cupti, domain, id).map(plain_name)
+}
+
+fn full_name_of(cupti: &Cupti, domain: u32, id: u32) -> Option<&'static str> {
     let mut name = std::ptr::null();
     // SAFETY: on success the name is a static C string.
     let name = unsafe {
         ((cupti.callback_name)(domain, id, &mut name) == SUCCESS && !name.is_null())
             .then(|| CStr::from_ptr(name))?
     };
-    name.to_str().ok().map(plain_name)
+    name.to_str().ok()
 }
 
 /// Describes the function with this callback id, if `level` asks for its calls.
 fn describe(cupti: &Cupti, domain: u32, id: u32, level: ApiLevel) -> Option<Function> {
-    let name = name_of(cupti, domain, id)?;
+    let full_name = full_name_of(cupti, domain, id)?;
+    let name = plain_name(full_name);
     let work = work_of(name);
+    let ordering = Ordering::of(name);
     let is_wanted = match level {
         ApiLevel::Off => work.is_some_and(|work| work != Yield::Nothing),
-        ApiLevel::Work => work.is_some(),
+        ApiLevel::Work => work.is_some() || ordering.is_some(),
         ApiLevel::All => true,
     };
     (is_wanted && name.starts_with("cu")).then(|| Function {
         name: name.into(),
         work,
+        ordering,
+        is_per_thread: full_name.contains("_ptsz"),
         site: StoredSite::new(),
     })
 }
@@ -139,6 +155,9 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
         let memo = call.memo.cast::<Memo>().as_mut()?;
         if let Some(function) = function.filter(|_| !call.is_exit()) {
             *memo = enter(function, call.correlation, functions.level);
+            if memo.has(Memo::ORDERS) {
+                ORDERING_START.set(clock::now());
+            }
             if memo.has(Memo::PROMISED_OPS)
                 && collectives::is_in_call()
                 && function.work == Some(Yield::One)
@@ -152,6 +171,14 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
             dispatches::on_call(id, call);
         }
         if let Some(function) = function.filter(|_| call.is_exit()) {
+            if let Some(ordering) = function.ordering.filter(|_| memo.has(Memo::ORDERS)) {
+                let returned = Returned {
+                    cupti: &CONNECTION.get()?.cupti,
+                    call,
+                    is_per_thread: function.is_per_thread,
+                };
+                ordering.on_return(ORDERING_START.get(), (!call.failed()).then_some(returned));
+            }
             exit(function, call.correlation, *memo, call.failed());
         }
         Some(())
@@ -192,6 +219,8 @@ impl Memo {
     const IS_OUTERMOST: u64 = 1;
     const HAS_SPAN: u64 = 2;
     const PROMISED_OPS: u64 = 4;
+    /// The call has an [`Ordering`], and is not the driver's part of a call of the runtime.
+    const ORDERS: u64 = 8;
 
     fn has(self, flag: u64) -> bool {
         self.0 & flag != 0
@@ -210,6 +239,13 @@ fn enter(function: &Function, id: u32, level: ApiLevel) -> Memo {
         OUTER_CALL.set(Some(id));
         memo |= Memo::IS_OUTERMOST;
     }
+    if function.ordering.is_some() && !is_inner {
+        memo |= Memo::ORDERS;
+    }
+    if function.work.is_none() && level != ApiLevel::All {
+        return Memo(memo);
+    }
+    edges::note_thread();
     let correlation = (!is_inner).then(|| IDS.widen(id));
     let work = function.work.filter(|_| !is_inner);
     let yields = work.unwrap_or(Yield::Nothing);

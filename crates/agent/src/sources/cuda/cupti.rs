@@ -27,6 +27,7 @@ pub const COPY_KIND: u32 = 1;
 pub const FILL_KIND: u32 = 2;
 pub const DEVICE_KIND: u32 = 8;
 pub const KERNEL_KIND: u32 = 10;
+pub const OVERHEAD_KIND: u32 = 17;
 pub const PEER_COPY_KIND: u32 = 22;
 
 /// `CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER`.
@@ -94,6 +95,7 @@ functions! {
         callback_name = c"cuptiGetCallbackName": unsafe extern "C" fn(u32, u32, *mut *const c_char) -> Status;
         graph_node_id = c"cuptiGetGraphNodeId": unsafe extern "C" fn(Handle, *mut u64) -> Status;
         context_device = c"cuptiGetDeviceId": unsafe extern "C" fn(Handle, *mut u32) -> Status;
+        number_stream = c"cuptiGetStreamIdEx": unsafe extern "C" fn(Handle, Handle, u8, *mut u32) -> Status;
         set_clock = c"cuptiActivityRegisterTimestampCallback": unsafe extern "C" fn(extern "C" fn() -> u64) -> Status;
         set_attribute = c"cuptiActivitySetAttribute": unsafe extern "C" fn(c_int, *mut usize, *mut c_void) -> Status;
         set_buffer_callbacks = c"cuptiActivityRegisterCallbacks":
@@ -124,6 +126,23 @@ impl Cupti {
         let mut device = 0;
         // SAFETY: CUPTI checks the context.
         (unsafe { (self.context_device)(context, &mut device) } == SUCCESS).then_some(device)
+    }
+
+    /// Returns the number that the ops of a stream have. It fails if `context` is neither null nor
+    /// the stream's own.
+    ///
+    /// # Safety
+    /// `stream` must be null or live.
+    pub unsafe fn stream_id(
+        &self,
+        context: Handle,
+        stream: Handle,
+        per_thread: bool,
+    ) -> Option<u32> {
+        let mut id = 0;
+        // SAFETY: the stream is null or live, and CUPTI checks the context.
+        let status = unsafe { (self.number_stream)(context, stream, per_thread.into(), &mut id) };
+        (status == SUCCESS).then_some(id)
     }
 
     /// Tells CUPTI whether the buffers that it gets are already filled with zeros.

@@ -8,6 +8,7 @@ mod calls;
 mod copies;
 mod correlations;
 mod cupti;
+mod edges;
 mod handover;
 mod metrics;
 mod search;
@@ -31,12 +32,13 @@ use crate::hook::libraries::Library;
 use crate::hook::objects::{self, Object};
 use crate::sources::shared::collector::{Collector, Pass};
 
-const ACTIVITIES: [u32; 5] = [
+const ACTIVITIES: [u32; 6] = [
     cupti::KERNEL_KIND,
     cupti::COPY_KIND,
     cupti::PEER_COPY_KIND,
     cupti::FILL_KIND,
     cupti::DEVICE_KIND,
+    cupti::OVERHEAD_KIND,
 ];
 
 /// Who has CUPTI, which serves one client.

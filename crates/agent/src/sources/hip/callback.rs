@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use lanescope_format::loss::LossCode;
+use lanescope_format::record::edges::DeviceStream;
 use lanescope_format::record::{Correlation, KernelShape, Memory, Work};
 use lanescope_format::settings::Timing;
 
@@ -19,6 +20,7 @@ use crate::hook::objects::Object;
 use crate::hook::tripwire;
 use crate::sources::shared::api::ops;
 use crate::sources::shared::correlations;
+use crate::sources::shared::edges::Parameters;
 
 const REGISTER: &CStr = c"hipRegisterTracerCallback";
 const OPS_DOMAIN: u32 = 2;
@@ -215,8 +217,29 @@ unsafe extern "C" fn on_exit(operation: u32, call: *mut Call) {
     // SAFETY: the call is the one that `on_event` filled.
     let (correlation, memo) = unsafe { (Correlation((*call).correlation), Memo((*call).memo)) };
     guard::run(None, || {
-        function(operation).map(|function| function.exit(correlation, memo, false))
+        let function = function(operation)?;
+        function.note_ordering(memo, Some(Unnumbered));
+        function.exit(correlation, memo, false);
+        Some(())
     });
+}
+
+/// The parameters of a call as this route knows them. Its ops name a queue of the runtime's, and
+/// nothing says which stream that serves, so only a wait for the whole device can be recorded.
+struct Unnumbered;
+
+impl Parameters for Unnumbered {
+    fn handle(&self, _: usize) -> Option<usize> {
+        None
+    }
+
+    fn stream(&self, _: usize) -> Option<DeviceStream> {
+        None
+    }
+
+    fn device(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// Guesses a copy's ends from its command.
@@ -229,10 +252,10 @@ fn ends_of_command(command: u32) -> Ends {
     match command {
         _ if READS.contains(&command) => Ends {
             from: Memory::Device,
-            to: Memory::Pinned,
+            to: Memory::Host,
         },
         _ if WRITES.contains(&command) => Ends {
-            from: Memory::Pinned,
+            from: Memory::Host,
             to: Memory::Device,
         },
         _ => Ends {

@@ -1,29 +1,32 @@
 //! HIP's calls, seen on the calling thread, where the Python stack can still be read.
 
+use std::cell::Cell;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use lanescope_format::record::{Correlation, Launch, Record, Text, Yield};
 use lanescope_format::settings::ApiLevel;
+use lanescope_format::time::Ticks;
 
 use super::arguments::{self, ArgumentLayout, Route};
 use crate::core::clock;
 use crate::core::recorder::{self, StoredSite, Thread};
+use crate::sources::shared::edges::{self, Ordering, Parameters};
 use crate::sources::shared::{origin, runtime_names};
 
 /// A bound well above the highest number of any function.
 const MAX_OPERATIONS: usize = 2048;
 
-/// How many streams are being captured. Their launches go into a graph, and give no op.
-static CAPTURES: AtomicI32 = AtomicI32::new(0);
+thread_local! {
+    /// When the latest call that has an [`Ordering`] began.
+    static ORDERING_START: Cell<Ticks> = const { Cell::new(Ticks(0)) };
+}
 
 /// One of HIP's functions.
 pub struct Function {
     name: String,
     /// The ops that a call gives, or `None` for a function that does no work, such as a query.
     work: Option<Yield>,
-    /// This is 1 for a function that begins a capture, and -1 for one that ends it.
-    captures_change: i32,
+    ordering: Option<Ordering>,
     layout: Option<ArgumentLayout>,
     site: StoredSite,
 }
@@ -49,8 +52,7 @@ impl Functions {
             let name = String::from_utf8_lossy(&name()).into_owned();
             Function {
                 work: runtime_names::work_of(&name),
-                captures_change: i32::from(name.contains("BeginCapture"))
-                    - i32::from(name.contains("EndCapture")),
+                ordering: Ordering::of(&name),
                 layout: ArgumentLayout::of(&name, route),
                 name,
                 site: StoredSite::new(),
@@ -66,6 +68,7 @@ pub struct Memo(pub u64);
 impl Memo {
     const HAS_SPAN: u64 = 1;
     const PROMISED_OPS: u64 = 2;
+    const ORDERS: u64 = 4;
 }
 
 impl Function {
@@ -76,6 +79,20 @@ impl Function {
     /// Records the entry to a call. `may_promise` says that ops are recorded and that the exit will
     /// say whether the call failed, without which no op is promised.
     pub fn enter(&self, correlation: Correlation, level: ApiLevel, may_promise: bool) -> Memo {
+        let Memo(memo) = self.record_entry(correlation, level, may_promise);
+        // Captures are counted at every level, since their launches give no op.
+        let is_capture = matches!(
+            self.ordering,
+            Some(Ordering::BeginCapture | Ordering::EndCapture)
+        );
+        if is_capture || self.ordering.is_some() && level != ApiLevel::Off {
+            ORDERING_START.set(clock::now());
+            return Memo(memo | Memo::ORDERS);
+        }
+        Memo(memo)
+    }
+
+    fn record_entry(&self, correlation: Correlation, level: ApiLevel, may_promise: bool) -> Memo {
         if recorder::is_paused() || !self.is_wanted(level) {
             return Memo::default();
         }
@@ -83,7 +100,7 @@ impl Function {
             Yield::Nothing => Yield::Nothing,
             // One call may also start the runtime's own kernels, such as a fill before a
             // cooperative launch.
-            Yield::One | Yield::AtLeastOne if may_promise && CAPTURES.load(Relaxed) == 0 => {
+            Yield::One | Yield::AtLeastOne if may_promise && !edges::is_capturing() => {
                 Yield::AtLeastOne
             }
             _ => Yield::Any,
@@ -121,6 +138,14 @@ impl Function {
             .filter(|layout| memo & Memo::PROMISED_OPS != 0 && layout.is_needed())
     }
 
+    /// Records what the call made a stream or this thread wait for. It must come before
+    /// [`Self::exit`]. `parameters` is `None` if the call failed.
+    pub fn note_ordering(&self, Memo(memo): Memo, parameters: Option<impl Parameters>) {
+        if let Some(ordering) = self.ordering.filter(|_| memo & Memo::ORDERS != 0) {
+            ordering.on_return(ORDERING_START.get(), parameters);
+        }
+    }
+
     pub fn exit(&self, correlation: Correlation, Memo(memo): Memo, has_failed: bool) {
         if memo & Memo::HAS_SPAN != 0
             && let Some(site) = self.site.get()
@@ -129,12 +154,6 @@ impl Function {
         }
         if has_failed && memo & Memo::PROMISED_OPS != 0 {
             Thread::current().write(Record::LaunchVoid(correlation));
-        }
-        // The end of a capture that has been invalidated fails, and still ends it.
-        if self.captures_change < 0 || self.captures_change > 0 && !has_failed {
-            let _ = CAPTURES.fetch_update(Relaxed, Relaxed, |count| {
-                Some((count + self.captures_change).max(0))
-            });
         }
     }
 }

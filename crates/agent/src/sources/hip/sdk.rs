@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use lanescope_format::loss::LossCode;
+use lanescope_format::record::edges::DeviceStream;
 use lanescope_format::record::{self, Correlation, KernelShape, Memory, Record, SiteId, Work};
 use lanescope_format::settings::Timing;
 use rustc_hash::FxHashMap;
@@ -16,10 +17,12 @@ use super::calls::{Functions, Memo};
 use super::sdk_types::*;
 use super::{FIRST_DEVICE, Finished, IDS, startup};
 use crate::core::guard::{self, lock};
+use crate::core::peek;
 use crate::core::recorder::{self, PerProcess};
 use crate::hook::libraries;
 use crate::sources::shared::api::ops;
 use crate::sources::shared::collector::Collector;
+use crate::sources::shared::edges::Parameters;
 
 pub const LIBRARY: &str = "librocprofiler-sdk.so";
 const BUFFER_BYTES: usize = 1 << 20;
@@ -52,7 +55,13 @@ static FUNCTIONS: Functions = Functions::new();
 static KERNELS: LazyLock<Mutex<FxHashMap<Id, Kernel>>> = LazyLock::new(Mutex::default);
 static GPUS: OnceLock<FxHashMap<Id, Gpu>> = OnceLock::new();
 
-thread_local!(static STREAM: Cell<Option<Id>> = const { Cell::new(None) });
+thread_local! {
+    /// The stream of the call that this thread is in.
+    static STREAM: Cell<Option<Id>> = const { Cell::new(None) };
+    /// The stream of the latest call that had one. The SDK may leave a call's stream before it
+    /// reports the call's exit.
+    static LATEST_STREAM: Cell<Option<Id>> = const { Cell::new(None) };
+}
 
 pub fn is_active() -> bool {
     IS_ACTIVE.load(Relaxed)
@@ -300,10 +309,33 @@ unsafe extern "C" fn on_call(event: Event, memo: *mut u64, _: *mut c_void) {
                     .read()
                     .checked_sub(RESULT_BYTES)?,
             );
-            function.exit(correlation, Memo(*memo), result.cast::<c_int>().read() != 0);
+            let has_failed = result.cast::<c_int>().read() != 0;
+            let returned = Returned(event.data.cast::<usize>().add(1));
+            function.note_ordering(Memo(*memo), (!has_failed).then_some(returned));
+            function.exit(correlation, Memo(*memo), has_failed);
         }
         Some(())
     });
+}
+
+/// The arguments of a call that has succeeded.
+struct Returned(*const usize);
+
+impl Parameters for Returned {
+    fn handle(&self, position: usize) -> Option<usize> {
+        peek::value(self.0.wrapping_add(position))
+    }
+
+    fn stream(&self, _: usize) -> Option<DeviceStream> {
+        LATEST_STREAM.get().map(|stream| DeviceStream {
+            device: None,
+            stream,
+        })
+    }
+
+    fn device(&self) -> Option<u32> {
+        None
+    }
 }
 
 /// Notes a kernel's name as its code is loaded.
@@ -345,6 +377,7 @@ unsafe extern "C" fn on_stream(event: Event, _: *mut u64, _: *mut c_void) {
             (event.phase == ENTER_PHASE)
                 .then(|| unsafe { (*event.data.cast::<StreamChange>()).stream }),
         );
+        LATEST_STREAM.set(STREAM.get().or(LATEST_STREAM.get()));
     }
 }
 
@@ -498,7 +531,7 @@ fn record_copy(copy: &Copy) -> Option<()> {
         },
         _ => {
             let [from, to] =
-                [source, destination].map(|node| node.map_or(Memory::Pinned, |_| Memory::Device));
+                [source, destination].map(|node| node.map_or(Memory::Host, |_| Memory::Device));
             Ends { from, to }
         }
     };

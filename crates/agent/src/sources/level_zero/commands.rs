@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use lanescope_level_zero::*;
 
 use super::driver::ze;
+use crate::core::peek;
 
 pub const NO_EVENT: ze_event_handle_t = ze_event_handle_t::NULL;
 
@@ -14,6 +15,12 @@ pub struct Waits(pub u32, pub *mut ze_event_handle_t);
 
 impl Waits {
     pub const NONE: Self = Self(0, null_mut());
+
+    /// Returns the events' handles, or none if the array cannot be read.
+    pub fn handles(self) -> impl Iterator<Item = usize> {
+        let events = peek::slice(self.1, self.0 as usize).unwrap_or_default();
+        events.iter().map(|event| event.0)
+    }
 }
 
 pub fn append_barrier(list: ze_command_list_handle_t) -> ze_result_t {

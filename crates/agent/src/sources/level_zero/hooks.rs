@@ -5,12 +5,13 @@ use std::ptr::null;
 use lanescope_format::settings::{Options, Timing};
 use lanescope_level_zero::*;
 
-use super::commands::Waits;
+use super::commands::{NO_EVENT, Waits};
 use super::driver::{self, ze};
-use super::timing::{self, Amount, End, EventKind, NewList, Request, Tracker};
+use super::timing::{self, Amount, End, EventKind, NewList, Request, Tracker, stream_of};
 use super::{extensions, tools};
-use crate::core::{guard, peek};
+use crate::core::{clock, guard, peek};
 use crate::sources::shared::api::{self, Role, ops};
+use crate::sources::shared::edges;
 
 /// Hooks a function to do something `before` it, or `after` it has succeeded.
 macro_rules! watch {
@@ -48,6 +49,20 @@ macro_rules! signals {
         driver::$name::set_hook(Role::Chatter, |list, $($parameter,)* signal, count, waits| {
             before_change(list, signal, false, Waits(count, waits));
             ze!($name(list, $($parameter,)* signal, count, waits))
+        });
+    )*};
+}
+
+/// Hooks a function in which the host waits. Once it has succeeded, its edge is recorded and the
+/// finished ops are collected. `start` is when the call began.
+macro_rules! syncs {
+    ($($name:ident($($parameter:ident),*) |$start:pat_param| $edge:expr;)*) => {$(
+        driver::$name::set_hook(Role::Chatter, |$($parameter),*| {
+            let $start = clock::now();
+            watch!(@after ze!($name($($parameter),*)), |tracker: &mut Tracker| {
+                $edge;
+                tracker.collect_fronts();
+            })
         });
     )*};
 }
@@ -132,8 +147,14 @@ fn watch_objects() {
             after |tracker| tracker.add_event(read(event), context, EventKind::of_counter_based(read(descriptor).flags));
         zexCounterBasedEventCreate2(context, device, descriptor, event)
             after |tracker| tracker.add_event(read(event), context, EventKind::of_counter_based(read(descriptor).flags));
-        zeEventHostReset(event) before |tracker| tracker.save_event(event);
-        zeEventHostSignal(event) before |tracker| tracker.note_host_signal(event);
+        zeEventHostReset(event) before |tracker| {
+            edges::forget(event.0);
+            tracker.save_event(event)
+        };
+        zeEventHostSignal(event) before |tracker| {
+            edges::forget(event.0);
+            tracker.note_host_signal(event)
+        };
         zeEventDestroy(event) before |tracker| tracker.remove_event(event);
         zeEventPoolDestroy(pool) before |tracker| tracker.remove_pool(pool);
 
@@ -149,12 +170,13 @@ fn watch_objects() {
             tracker.catalog.images.insert(read(image), (pixel_bytes, descriptor.region()))
         };
         zeImageDestroy(image) before |tracker| tracker.catalog.images.remove(&image);
-
-        zeCommandQueueSynchronize(queue, timeout) after |tracker| tracker.collect_fronts();
-        zeCommandListHostSynchronize(list, timeout) after |tracker| tracker.collect_fronts();
-        zeEventHostSynchronize(event, timeout) after |tracker| tracker.collect_fronts();
-        zeFenceHostSynchronize(fence, timeout) after |tracker| tracker.collect_fronts();
-        zeDeviceSynchronize(device) after |tracker| tracker.collect_fronts();
+    }
+    syncs! {
+        zeCommandQueueSynchronize(queue, timeout) |start| edges::stream_synchronized(stream_of(queue.0), start);
+        zeCommandListHostSynchronize(list, timeout) |start| edges::stream_synchronized(stream_of(list.0), start);
+        zeEventHostSynchronize(event, timeout) |_| edges::event_synchronized(event.0);
+        zeFenceHostSynchronize(fence, timeout) |_| edges::event_synchronized(fence.0);
+        zeDeviceSynchronize(device) |start| edges::device_synchronized(None, start);
     }
     // The list is forgotten first, as another thread may be given the same handle at once. Its
     // events are kept until the driver has destroyed it.
@@ -272,6 +294,12 @@ fn hook_appends() {
         before_change(list, event, true, Waits::NONE);
         ze!(zeCommandListAppendEventReset(list, event))
     });
+    driver::zeCommandListAppendWaitOnEvents::set_hook(Role::Chatter, |list, count, waits| {
+        timing::with(|tracker| {
+            tracker.note_events(list, NO_EVENT, Waits(count, waits), clock::now())
+        });
+        ze!(zeCommandListAppendWaitOnEvents(list, count, waits))
+    });
     driver::zeCommandListAppendSignalEvent::set_hook(Role::Chatter, |list, event| {
         before_change(list, event, false, Waits::NONE);
         ze!(zeCommandListAppendSignalEvent(list, event))
@@ -294,8 +322,13 @@ fn before_change(
     is_reset: bool,
     waits: Waits,
 ) {
-    if let Some(plan) = timing::with(|tracker| tracker.plan_change(list, event, is_reset)).flatten()
-    {
+    let plan = timing::with(|tracker| {
+        if !is_reset {
+            tracker.note_events(list, event, waits, clock::now());
+        }
+        tracker.plan_change(list, event, is_reset)
+    });
+    if let Some(plan) = plan.flatten() {
         plan.before(list, waits);
     }
 }
@@ -313,6 +346,7 @@ fn append(
         return call(signal);
     };
     let planned = timing::with(|tracker| {
+        tracker.note_events(list, signal, waits, current.start);
         let request = request();
         let context = if matches!(request, Request::Copy { .. }) {
             tracker.context_of(list)
@@ -361,10 +395,11 @@ fn append(
 /// Hooks a function whose first parameters are a queue or an immediate list, and the lists to run
 /// on it.
 macro_rules! submits {
-    ($($name:ident($($parameter:ident),*) $(signals $event:ident)?;)*) => {$(
+    ($($name:ident($($parameter:ident),*) signals $signal:ident $(after $wait_count:ident $waits:ident)?;)*) => {$(
         driver::$name::set_hook(Role::Submit, |stream, count, lists, $($parameter),*| {
-            submit(stream.0, count, lists, &|count, lists| {
-                $(timing::with(|tracker| tracker.note_late_signal($event));)?
+            let waits = None$(.or(Some(Waits($wait_count, $waits))))?.unwrap_or(Waits::NONE);
+            submit(stream.0, count, lists, $signal.0, waits, &|count, lists| {
+                $(let _ = $waits; timing::with(|tracker| tracker.note_late_signal($signal));)?
                 ze!($name(stream, count, lists, $($parameter),*))
             })
         });
@@ -373,17 +408,20 @@ macro_rules! submits {
 
 fn hook_submissions() {
     submits! {
-        zeCommandQueueExecuteCommandLists(fence);
-        zeCommandListImmediateAppendCommandListsExp(signal, wait_count, waits) signals signal;
-        zeCommandListImmediateAppendCommandListsWithParameters(next, signal, wait_count, waits) signals signal;
+        zeCommandQueueExecuteCommandLists(fence) signals fence;
+        zeCommandListImmediateAppendCommandListsExp(signal, wait_count, waits) signals signal after wait_count waits;
+        zeCommandListImmediateAppendCommandListsWithParameters(next, signal, wait_count, waits) signals signal after wait_count waits;
     }
 }
 
 /// Makes the program's submission of regular lists, with any prologues that save earlier stamps.
+/// `signal` is the handle of the fence or event that follows the lists, or 0.
 fn submit(
     stream: usize,
     count: u32,
     lists: *mut ze_command_list_handle_t,
+    signal: usize,
+    waits: Waits,
     call: &dyn Fn(u32, *mut ze_command_list_handle_t) -> ze_result_t,
 ) -> ze_result_t {
     let Some(current) = api::current() else {
@@ -398,7 +436,13 @@ fn submit(
     let counted = counted.flatten().unwrap_or_default();
     timing::take_turn(stream as u64, &counted);
     let execution = timing::with(|tracker| {
-        Some(tracker.plan_execution(stream as u64, handles(tracker)?, current.correlation))
+        let handles = handles(tracker)?;
+        edges::stream_waits(stream_of(stream), current.start, waits.handles());
+        tracker.note_submitted_events(stream_of(stream), handles, current.start);
+        if signal != 0 {
+            edges::signal(signal, stream_of(stream));
+        }
+        Some(tracker.plan_execution(stream as u64, handles, current.correlation))
     });
     let Some(mut execution) = execution.flatten() else {
         guard::run((), || current.void());

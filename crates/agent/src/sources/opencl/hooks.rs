@@ -9,12 +9,13 @@ use lanescope_format::settings::{Options, Timing};
 use lanescope_format::time::Nanos;
 use rustc_hash::FxHashMap;
 
+use super::edges::{self, Waits};
 use super::pending::{self, Op};
 use super::runtime::{self, Handle, Returned, SUCCESS, info, text_info};
 use super::{cl, pinned, queues};
 use crate::core::guard::{self, lock};
-use crate::core::peek;
 use crate::core::recorder::PerProcess;
+use crate::core::{clock, peek};
 use crate::hook::tripwire;
 use crate::sources::shared::api::{self, Role, ops};
 
@@ -41,7 +42,7 @@ static KERNELS: PerProcess<Mutex<FxHashMap<Handle, Kernel>>> = PerProcess::new()
 macro_rules! enqueues {
     ($($name:ident($($parameter:ident),*) $(, $status:ident)? => $work:expr;)*) => {$(
         runtime::$name::set_hook(Role::Append, |queue, $($parameter,)* count, waits, event $(, $status)?| {
-            enqueue(queue, event, &$work, &|event| {
+            enqueue(queue, Waits(count, waits), event, &$work, &|event| {
                 cl!($name(queue, $($parameter,)* count, waits, event $(, $status)?))
             })
         });
@@ -72,6 +73,7 @@ pub fn install(options: Options) {
         cl!(clReleaseKernel(kernel))
     });
     hook_waits();
+    edges::install_hooks();
 }
 
 /// Collects finished work whenever the program waits or releases a queue or a context. So a crash
@@ -83,7 +85,12 @@ fn hook_waits() {
         status
     }
     runtime::clFinish::set_hook(Role::Chatter, |queue| {
-        then_collect(queue, cl!(clFinish(queue)))
+        let start = clock::now();
+        let status = cl!(clFinish(queue));
+        if status == SUCCESS {
+            guard::run((), || edges::note_finish(queue, start));
+        }
+        then_collect(queue, status)
     });
     runtime::clReleaseCommandQueue::set_hook(Role::Chatter, |queue| {
         then_collect(queue, cl!(clReleaseCommandQueue(queue)))
@@ -91,7 +98,9 @@ fn hook_waits() {
     runtime::clWaitForEvents::set_hook(Role::Chatter, |count, events| {
         let status = cl!(clWaitForEvents(count, events));
         let events = guard::run(None, || {
-            peek::slice(events, count as usize).filter(|_| status == SUCCESS)
+            let events = peek::slice(events, count as usize).filter(|_| status == SUCCESS)?;
+            edges::note_wait_for(events);
+            Some(events)
         });
         let mut queues: Vec<_> = events
             .unwrap_or_default()
@@ -265,11 +274,17 @@ fn hook_enqueues() {
     runtime::clEnqueueMapBuffer::set_hook(
         Role::Append,
         |queue, buffer, blocks, flags, offset, size, count, waits, event, status| {
-            let start = enqueue(queue, event, &|_| map(flags, size as u64), &|event| {
-                cl!(clEnqueueMapBuffer(
-                    queue, buffer, blocks, flags, offset, size, count, waits, event, status
-                ))
-            });
+            let start = enqueue(
+                queue,
+                Waits(count, waits),
+                event,
+                &|_| map(flags, size as u64),
+                &|event| {
+                    cl!(clEnqueueMapBuffer(
+                        queue, buffer, blocks, flags, offset, size, count, waits, event, status
+                    ))
+                },
+            );
             guard::run((), || pinned::note_map(buffer, start, size));
             start
         },
@@ -293,6 +308,7 @@ fn hook_enqueues() {
 /// the command to those that await their times.
 fn enqueue<R: Returned>(
     queue: Handle,
+    waits: Waits,
     programs_event: *mut Handle,
     describe: &dyn Fn(Handle) -> Described,
     call: &dyn Fn(*mut Handle) -> R,
@@ -300,7 +316,13 @@ fn enqueue<R: Returned>(
     let Some((current, correlation)) =
         api::current().and_then(|current| Some((current, current.correlation?)))
     else {
-        return call(programs_event);
+        let result = call(programs_event);
+        if result.is_success() {
+            guard::run((), || {
+                edges::note_command(queue, waits, programs_event, clock::now())
+            });
+        }
+        return result;
     };
     let mut event = Handle::NULL;
     let began_ns = Nanos::now().0;
@@ -314,6 +336,7 @@ fn enqueue<R: Returned>(
         if !result.is_success() {
             return current.void();
         }
+        edges::note_command(queue, waits, programs_event, current.start);
         if !programs_event.is_null() {
             event = peek::value(programs_event)
                 .filter(|event| cl!(clRetainEvent(*event)) == SUCCESS)

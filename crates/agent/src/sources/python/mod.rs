@@ -8,6 +8,7 @@ mod audit;
 mod autograd;
 mod blocked_threads;
 mod calls;
+mod compilations;
 mod fork_warning;
 mod garbage;
 pub mod greenlets;

@@ -4,6 +4,7 @@ pub mod api;
 pub mod code;
 pub mod collector;
 pub mod correlations;
+pub mod edges;
 pub mod metrics;
 pub mod origin;
 pub mod pause_history;

@@ -40,6 +40,7 @@ impl State {
         self.count_decoding_losses();
         self.devices
             .finish(self.process.id, self.has_exited, &mut self.losses);
+        self.edges.finish(&mut batch.edges);
         batch.backlog = self.devices.backlog();
         if !self.has_exited {
             self.add_blocked_threads(batch);

@@ -26,6 +26,7 @@ use super::clock::Clock;
 use super::collectives::Collectives;
 use super::definitions::Definitions;
 use super::devices::Devices;
+use super::edges::{self, Edges};
 use super::exchanges::Exchanges;
 use super::lane_file::Blocks;
 use super::markers::Markers;
@@ -62,6 +63,7 @@ struct State {
     counts: OpenCounts,
     markers: Markers,
     devices: Devices,
+    edges: Edges,
     exchanges: Exchanges,
     collectives: Collectives,
     /// The Python threads that have not moved since the agent last looked, by tid.
@@ -160,11 +162,13 @@ impl Decoder {
             .map_err(Error::reading(&self.path))?
         {
             state.annotate(batch);
+            state.edges.release(&batch.device_ops, &mut batch.edges);
             self.state = Some(state);
         } else {
             self.count_skipped_blocks(&mut state);
             state.finish(batch);
         }
+        edges::add_hand_offs(batch);
         Ok(true)
     }
 }
@@ -191,6 +195,7 @@ impl State {
             counts: OpenCounts::default(),
             markers: Markers::default(),
             devices: Devices::default(),
+            edges: Edges::default(),
             exchanges: Exchanges::default(),
             collectives: Collectives::default(),
             blocked_threads: BTreeMap::new(),

@@ -7,6 +7,7 @@ use lanescope_model::{Batch, Counter, Detail, Device, FileRequest, Launch, SpanK
 
 use super::{SeenBlocked, State, ThreadName};
 use crate::run::calls::Open;
+use crate::run::edges::Writer;
 use crate::run::metrics;
 
 impl State {
@@ -71,6 +72,10 @@ impl State {
                 self.thread.add_arguments(site, arguments.0);
                 self.exit_call(site, SpanKind::Api, batch);
             }
+            Record::CallArguments { site, arguments } => {
+                self.thread
+                    .add_arguments(self.definitions.site(site), arguments.0);
+            }
 
             // Markers.
             Record::MarkerBegin {
@@ -114,6 +119,16 @@ impl State {
             Record::PendingOp(op) => {
                 self.devices
                     .add_pending_op(op, now_ns, &self.definitions, &mut batch.sites)
+            }
+            Record::Edge(edge) => {
+                let process = self.process.id;
+                let writer = Writer {
+                    process,
+                    tid,
+                    now_ns,
+                };
+                self.edges
+                    .add(edge, writer, &mut self.clock, &mut self.devices);
             }
             Record::GraphNode { node, origin } => self
                 .devices

@@ -8,6 +8,7 @@ use lanescope_level_zero::*;
 use super::Tracker;
 use super::cell::{Place, StampCell};
 use crate::core::peek;
+use crate::sources::shared::edges;
 
 const STAMP_FLAGS: u32 =
     ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP | ZE_EVENT_POOL_FLAG_KERNEL_MAPPED_TIMESTAMP;
@@ -185,6 +186,7 @@ impl Tracker {
     }
 
     pub fn remove_event(&mut self, handle: ze_event_handle_t) {
+        edges::forget(handle.0);
         if let Some(Event { cell, pool, .. }) = self.events.remove(&handle) {
             self.pools
                 .entry(pool)

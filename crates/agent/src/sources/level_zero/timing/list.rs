@@ -10,6 +10,7 @@ use rustc_hash::FxHashSet;
 
 use super::cell::StampCell;
 use super::device::Device;
+use super::edges::ListEvents;
 use super::resources::ContextResources;
 use crate::sources::level_zero::tools::Counted;
 
@@ -38,6 +39,7 @@ pub struct List {
     pub signalled: FxHashSet<ze_event_handle_t>,
     /// The program's events that a [`Step::Bypass`] signals.
     pub bypassed: FxHashSet<ze_event_handle_t>,
+    pub events: ListEvents,
     pub snapshots: u32,
     /// The kernels that have queries around them.
     pub counted: Vec<Arc<Counted>>,
@@ -52,6 +54,7 @@ impl List {
             steps: Vec::new(),
             signalled: FxHashSet::default(),
             bypassed: FxHashSet::default(),
+            events: ListEvents::default(),
             snapshots: 0,
             counted: Vec::new(),
         }

@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 use lanescope_format::record::arguments::Item;
 use lanescope_format::record::{Correlation, Launch, Record, Site, SiteId, SiteKind, Text, Yield};
 use lanescope_format::settings::{ApiLevel, Options};
+use lanescope_format::time::Ticks;
 
 use self::arguments::Arguments;
 use crate::core::recorder::{self, StoredSite, Thread};
@@ -54,6 +55,8 @@ pub struct Current {
     pub correlation: Option<Correlation>,
     pub site: SiteId,
     pub origin: Option<SiteId>,
+    /// A time just before that of the launch.
+    pub start: Ticks,
 }
 
 thread_local!(static CURRENT: Cell<Option<Current>> = const { Cell::new(None) });
@@ -172,6 +175,7 @@ impl Function {
                 correlation,
                 site,
                 origin,
+                start: clock::now(),
             }));
         }
         let launch = Launch {
