@@ -1,5 +1,5 @@
 //! The verbs. Each has a module with its `Arguments` and a `run` that does the work through the
-//! crates. `cluster` is the `--scheduler` option that two verbs share.
+//! crates. `cluster` and `part` are options that several verbs share.
 
 mod causal;
 mod cluster;
@@ -12,6 +12,7 @@ mod doctor;
 mod export;
 mod instrument;
 mod last;
+mod part;
 mod pause;
 mod query;
 mod record;

@@ -3,22 +3,24 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
+use lanescope_analysis::breakdown;
 use lanescope_analysis::fold::Fold;
 use lanescope_analysis::summarize_and_explain;
 use lanescope_analysis::summary::{Totals, summarize};
 use lanescope_export::destination;
+use lanescope_model::{Part, parts};
 use lanescope_store::Trace;
 use lanescope_terminal as terminal;
 
 use super::work::Work;
-use super::{cluster, export};
-use crate::ui::summary::Extent;
+use super::{cluster, export, part};
 use crate::{input, ui};
 
 /// Show the time by function, API call, kernel and marker, and what was lost
 #[derive(clap::Args)]
 #[command(after_help = "Example: lanescope report run --top 50")]
+#[command(mut_arg("scheduler", |option| option.conflicts_with_all(part::Arguments::NAMES)))]
 pub struct Arguments {
     /// The folder of a run, or another tool's trace
     trace: PathBuf,
@@ -28,16 +30,32 @@ pub struct Arguments {
     /// Rows in each table
     #[arg(long, value_name = "N", default_value_t = 15, conflicts_with = "json")]
     top: usize,
+    /// Give each rank, thread or step a row, to show how unevenly the work is spread
+    #[arg(long, value_enum, value_name = "WHAT", conflicts_with_all = ["html", "scheduler"])]
+    by: Option<By>,
     /// Write one self-contained page instead, with the causes, flame graphs and a coarse timeline
     #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "top", "scheduler"])]
+    #[arg(conflicts_with_all = part::Arguments::NAMES)]
     html: Option<PathBuf>,
     #[command(flatten)]
+    part: part::Arguments,
+    #[command(flatten)]
     cluster: cluster::Arguments,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum By {
+    Rank,
+    Thread,
+    Step,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     if let Some(page) = &arguments.html {
         return write_page(&arguments.trace, page);
+    }
+    if let Some(by) = arguments.by {
+        return print_breakdown(&arguments, by);
     }
     let (trace, summary) = if let Some(cluster) = arguments.cluster.into_cluster() {
         let trace = cluster.open(&arguments.trace)?;
@@ -45,23 +63,46 @@ pub fn run(arguments: Arguments) -> Result<()> {
         cluster.gather(&trace, &Work::Totals, |share| totals.merge(share))?;
         (trace.clone(), totals.into_summary(&trace)?)
     } else {
-        let trace = input::open(&arguments.trace)?;
+        let trace = arguments.part.apply(input::open(&arguments.trace)?)?;
         (
             trace.clone(),
             ui::with_progress(&trace, || summarize(&trace))?,
         )
     };
-    let run = terminal::shell_word(&arguments.trace);
     if arguments.json {
         return Ok(ui::print_json(&summary)?);
     }
-    let text = ui::summary::render(
-        &summary,
-        &run,
-        trace.size_bytes(),
-        Extent::Rows(arguments.top),
-    );
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    let text = ui::summary::render(&summary, trace.size_bytes(), arguments.top);
+    Ok(write!(io::stdout(), "{}{text}", ui::part_line(&trace))?)
+}
+
+fn print_breakdown(arguments: &Arguments, by: By) -> Result<()> {
+    let whole = input::open(&arguments.trace)?;
+    let trace = arguments.part.apply(whole.clone())?;
+    let breakdown = ui::with_progress(&trace, || {
+        let processes = whole.processes();
+        let mains = processes.iter().zip(parts(processes));
+        let program: Vec<_> = mains
+            .filter(|(_, part)| *part == Part::Main)
+            .map(|(process, _)| process.id)
+            .collect();
+        Ok(match by {
+            By::Rank => breakdown::by_rank(&trace, &program)?,
+            By::Thread => breakdown::by_thread(&trace, &program)?,
+            By::Step => {
+                ensure!(!whole.steps()?.is_empty(), part::NO_STEPS);
+                breakdown::by_step(&trace, &trace.steps()?)?
+            }
+        })
+    })?;
+    if arguments.json {
+        ui::print_json(&breakdown)?;
+    } else {
+        let text = ui::breakdown::render(&breakdown, trace.processes(), arguments.top);
+        write!(io::stdout(), "{}{text}", ui::part_line(&trace))?;
+    }
+    input::mention_losses(&trace, &arguments.trace);
+    Ok(())
 }
 
 fn write_page(path: &Path, page: &Path) -> Result<()> {
@@ -87,11 +128,8 @@ fn write_page(path: &Path, page: &Path) -> Result<()> {
 /// Prints the short summary that follows a recording.
 pub fn print_one_screen(trace: &Trace, path: &Path, out: &mut dyn Write) -> Result<()> {
     let (summary, explanation) = ui::with_progress(trace, || summarize_and_explain(trace))?;
-    let text = ui::summary::render(
-        &summary,
-        &terminal::shell_word(path),
-        trace.size_bytes(),
-        Extent::OneScreen,
-    );
-    Ok(write!(out, "{text}\n{}", ui::causes::brief(&explanation))?)
+    let findings = ui::causes::brief(&explanation);
+    let run = terminal::shell_word(path);
+    let text = ui::summary::one_screen(&summary, &findings, &run, trace.size_bytes());
+    Ok(out.write_all(text.as_bytes())?)
 }

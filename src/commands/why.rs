@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use lanescope_analysis::why::explain;
 
+use super::part;
 use crate::{input, ui};
 
 /// Say why each device was idle, and which rank the others waited for
@@ -20,15 +21,18 @@ pub struct Arguments {
     /// How many causes, devices and processes to show
     #[arg(long, value_name = "N", default_value_t = 5, conflicts_with = "json")]
     top: usize,
+    #[command(flatten)]
+    part: part::Arguments,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let trace = input::open(&arguments.trace)?;
+    let trace = arguments.part.apply(input::open(&arguments.trace)?)?;
     let explanation = ui::with_progress(&trace, || explain(&trace))?;
     if arguments.json {
         ui::print_json(&explanation)?;
     } else {
-        io::stdout().write_all(ui::causes::render(&explanation, arguments.top).as_bytes())?;
+        let text = ui::causes::render(&explanation, arguments.top);
+        write!(io::stdout(), "{}{text}", ui::part_line(&trace))?;
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())

@@ -6,7 +6,7 @@ use lanescope_analysis::summary::{
 use lanescope_model::units::{bytes, count, reading, share};
 use lanescope_terminal::table::Field;
 
-use super::source_line;
+use super::{quantity, source_line};
 
 pub const LIMITS: &[&str] = &[
     "bandwidth",
@@ -75,14 +75,14 @@ pub fn value(
         },
     ): &(&KernelMetrics, &MetricValue),
 ) -> Vec<Field> {
-    let value = Field::Number(format!(
-        "{}{}",
-        if *estimate { "~" } else { "" },
-        reading(*value)
-    ));
+    let (amount, unit) = match quantity(*value, unit.as_deref()) {
+        Some(with_unit) => (with_unit, None),
+        None => (reading(*value), unit.as_deref()),
+    };
+    let mark = if *estimate { "~" } else { "" };
     vec![
-        value,
-        text(unit.as_deref()),
+        Field::Number(format!("{mark}{amount}")),
+        text(unit),
         text(Some(name)),
         Field::Text(lanescope_symbols::shorten(&kernel.name)),
     ]

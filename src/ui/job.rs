@@ -1,5 +1,5 @@
-//! The lines of a report that speak of the job as a whole: its ranks, its clocks, its window and
-//! its cost.
+//! The lines of a report that speak of the job as a whole: its steps, its ranks, its clocks, its
+//! window and its cost.
 
 use std::collections::BTreeMap;
 
@@ -11,18 +11,43 @@ use lanescope_model::{LossCode, Part, RankSet, parts};
 
 /// A run with fewer spans than this is too small for a hint about `--throttle`.
 const MANY_SPANS: u64 = 2_000_000;
+/// A time under one part in this many of the run is not worth a line.
+const NEGLIGIBLE_PARTS: i64 = 100;
 
+/// Renders the lines on how the time divides, which stand above the tables.
+pub fn time_lines(summary: &Summary) -> String {
+    labelled([("Apart:", apart(summary))])
+}
+
+/// Renders the lines that stand below the tables.
 pub fn lines(summary: &Summary) -> String {
-    let lines = [
+    labelled([
         ("Ranks:", ranks(summary)),
         ("Clocks:", clocks(summary)),
         ("Window:", window(summary)),
         ("Cost:", cost(summary)),
-    ];
+    ])
+}
+
+fn labelled<const N: usize>(lines: [(&str, Option<String>); N]) -> String {
     lines
         .into_iter()
         .filter_map(|(label, text)| Some(format!("{label:11}{}\n", printable(&text?))))
         .collect()
+}
+
+/// Says what the tables' self times leave out, if that is enough to matter.
+fn apart(summary: &Summary) -> Option<String> {
+    let parts = [
+        (summary.import_ns, "of imports"),
+        (summary.idle_ns, "in which threads were idle"),
+    ];
+    let notable: Vec<_> = parts
+        .into_iter()
+        .filter(|(time_ns, _)| *time_ns > summary.duration_ns / NEGLIGIBLE_PARTS)
+        .map(|(time_ns, what)| format!("{} {what}", duration(time_ns)))
+        .collect();
+    (!notable.is_empty()).then(|| format!("self times leave out {}", notable.join(", and ")))
 }
 
 /// Lists the ranks of a job, and those that failed in the order of their failure.

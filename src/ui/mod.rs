@@ -1,6 +1,7 @@
 //! The reports of the verbs, as text for people. Names come from the traced program, so none
 //! reaches a terminal unescaped.
 
+pub mod breakdown;
 pub mod causes;
 pub mod changes;
 mod hardware;
@@ -8,10 +9,14 @@ mod job;
 pub mod last;
 mod progress;
 pub mod summary;
+mod tables;
 pub mod trust;
 
 use std::io::{self, Write};
 use std::path::Path;
+
+use lanescope_model::units;
+use lanescope_store::Trace;
 
 pub use self::progress::{end_progress, with_progress, with_progress_of};
 
@@ -25,6 +30,29 @@ fn source_line(file: &str, line: Option<u32>) -> String {
         .or_else(|| Path::new(file).strip_prefix(here?).ok()?.to_str())
         .unwrap_or(file);
     line.map_or(file.into(), |line| format!("{file}:{line}"))
+}
+
+/// Says which part of the trace a view shows, in times as `--from` and `--to` take them. It is empty
+/// for a whole trace.
+pub fn part_line(view: &Trace) -> String {
+    if view.window().is_none() {
+        return String::new();
+    }
+    let whole = view.unclipped();
+    let [from, to, length] = [view.start_ns(), view.end_ns(), whole.end_ns()]
+        .map(|time_ns| units::duration(time_ns - whole.start_ns()));
+    format!("This is the part from {from} to {to} of a trace of {length}.\n")
+}
+
+/// Formats a size, a rate or a time in the unit that suits it. Returns `None` for any other unit, and
+/// for a value that no such quantity has.
+fn quantity(value: f64, unit: Option<&str>) -> Option<String> {
+    match unit.filter(|_| (0.0..1e18).contains(&value))? {
+        "bytes" => Some(units::bytes(value.round() as u64)),
+        "bytes/s" => Some(units::rate(value)),
+        "ns" => Some(units::duration(value.round() as i64)),
+        _ => None,
+    }
 }
 
 fn capitalized(text: &str) -> String {

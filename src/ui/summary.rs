@@ -2,97 +2,103 @@
 
 use std::collections::BTreeMap;
 
-use lanescope_analysis::summary::{Function, SampledFunction, Summary, Timing};
+use lanescope_analysis::summary::Summary;
 use lanescope_model::RankSet;
 use lanescope_model::text::printable;
-use lanescope_model::units::{bytes, count, counted, duration, reading, share};
-use lanescope_terminal::table::{Field, Table, cut};
+use lanescope_model::units::{bytes, count, counted, duration};
+use lanescope_terminal::table::cut;
 use lanescope_terminal::{self as terminal, width};
 
-use super::{hardware, job, source_line, trust};
+use super::tables::{Section, Tables};
+use super::{job, trust};
 
-/// The lines that all tables of a one-screen summary share, headings and gaps included.
-const SCREEN_LINES: usize = 26;
-const MAX_SCREEN_ROWS: usize = 8;
+/// The height of a terminal as it opens.
+const SCREEN_LINES: usize = 24;
+/// A table takes a blank line and a line of headings before its rows.
+const LINES_PER_TABLE: usize = 2;
+/// A table on the screen has at least this many rows, if there are so many, and at most that many.
+const MIN_SCREEN_ROWS: usize = 2;
+const MAX_SCREEN_ROWS: usize = 6;
 const MAX_SCREEN_LOSSES: usize = 4;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Extent {
-    OneScreen,
-    /// At most this many rows in each table.
-    Rows(usize),
-}
-
-/// One table of the report.
-struct Section {
-    headings: &'static [&'static str],
-    rows: Vec<Vec<Field>>,
-    /// How many rows there would be if none were cut.
-    total_rows: usize,
-}
-
-impl Section {
-    fn new<T>(
-        headings: &'static [&'static str],
-        items: &[T],
-        most: usize,
-        row: impl Fn(&T) -> Vec<Field>,
-    ) -> Self {
-        Self {
-            headings,
-            rows: items.iter().take(most).map(row).collect(),
-            total_rows: items.len(),
-        }
-    }
-}
-
-/// Renders the report. `run` is the trace's path as a shell word, for the commands that it
-/// suggests.
-pub fn render(summary: &Summary, run: &str, size_bytes: u64, extent: Extent) -> String {
+/// Renders the whole report, with at most `top` rows in each table.
+pub fn render(summary: &Summary, size_bytes: u64, top: usize) -> String {
     let width = width();
-    let mut sections = sections(summary, extent);
-    sections.retain(|section| !section.rows.is_empty());
-    if extent == Extent::OneScreen {
-        while sections
-            .iter()
-            .map(|section| section.rows.len() + 2)
-            .sum::<usize>()
-            > SCREEN_LINES
-            && let Some(longest) = sections.iter_mut().max_by_key(|section| section.rows.len())
-        {
-            longest.rows.pop();
-        }
-    }
-
-    let mut text = if extent == Extent::OneScreen {
-        "\n".to_owned()
-    } else {
-        String::new()
-    };
-    text += &heading(summary, size_bytes, width);
-    text += &trust::failures(&summary.failures);
-    text += &trust::doubts(&summary.doubts);
-    for Section {
-        headings,
-        rows,
-        total_rows,
-    } in sections
-    {
-        let mut table = Table::new(headings);
-        let hidden = total_rows - rows.len();
-        rows.into_iter().for_each(|row| table.push(row));
-        text += &format!("\n{}", table.take_text(Some(width)));
-        if hidden > 0 && extent != Extent::OneScreen {
+    let mut text = opening(summary, size_bytes, width) + &job::time_lines(summary);
+    let sections = Tables { summary, most: top }.all().into_iter();
+    for section in sections.filter(|section| !section.rows.is_empty()) {
+        let hidden = section.total_rows - section.rows.len();
+        text += &format!("\n{}", section.into_text(width));
+        if hidden > 0 {
             text += &format!("(and {} more)\n", count(hidden as u64));
         }
     }
-    text += &format!("\n{}{}", job::lines(summary), losses(summary, extent));
-    text.extend(job::throttle_hint(summary));
-    if extent == Extent::OneScreen {
-        text += &format!("More:      lanescope report {run}, or lanescope why {run}\n");
-        text += &format!("Timeline:  lanescope view {run}\n");
+    text + &closing(summary, usize::MAX)
+}
+
+/// Renders the summary that follows a recording: the findings, and then the tables that there is
+/// room for. `run` is the trace's path as a shell word, for the commands that it suggests.
+pub fn one_screen(summary: &Summary, findings: &str, run: &str, size_bytes: u64) -> String {
+    let width = width();
+    let mut head = format!("\n{}", opening(summary, size_bytes, width));
+    if !findings.is_empty() {
+        head += &format!("\n{findings}");
     }
-    text
+    let foot = format!(
+        "{}More:      lanescope why {run}, or lanescope report {run}\n\
+         Timeline:  lanescope view {run}\n",
+        closing(summary, MAX_SCREEN_LOSSES)
+    );
+    let lines = head.lines().chain(foot.lines());
+    let used: usize = lines
+        .map(|line| line.chars().count().div_ceil(width).max(1))
+        .sum();
+    let tables = Tables {
+        summary,
+        most: MAX_SCREEN_ROWS,
+    };
+    let sections = fit(tables.for_one_screen(), SCREEN_LINES.saturating_sub(used));
+    let sections = sections.into_iter();
+    let middle = sections.map(|section| format!("\n{}", section.into_text(width)));
+    head + &middle.collect::<String>() + &foot
+}
+
+/// Keeps as many of the first tables as fit in so many lines with a few rows each, and deals out the
+/// other lines among them. The first table stays even if there is no room.
+fn fit(sections: Vec<Section>, mut lines: usize) -> Vec<Section> {
+    let mut kept = Vec::new();
+    for section in sections {
+        let rows = section.rows.len().min(MIN_SCREEN_ROWS);
+        if rows > 0 && (kept.is_empty() || LINES_PER_TABLE + rows <= lines) {
+            lines = lines.saturating_sub(LINES_PER_TABLE + rows);
+            kept.push((section, rows));
+        }
+    }
+    for _ in MIN_SCREEN_ROWS..MAX_SCREEN_ROWS {
+        for (section, rows) in &mut kept {
+            if lines > 0 && *rows < section.rows.len() {
+                *rows += 1;
+                lines -= 1;
+            }
+        }
+    }
+    let shorten = |(mut section, rows): (Section, usize)| {
+        section.rows.truncate(rows);
+        section
+    };
+    kept.into_iter().map(shorten).collect()
+}
+
+fn opening(summary: &Summary, size_bytes: u64, width: usize) -> String {
+    heading(summary, size_bytes, width)
+        + &trust::failures(&summary.failures)
+        + &trust::doubts(&summary.doubts)
+}
+
+fn closing(summary: &Summary, most_losses: usize) -> String {
+    let hint = job::throttle_hint(summary).unwrap_or_default();
+    let losses = losses(summary, most_losses);
+    format!("\n{}{losses}{hint}", job::lines(summary))
 }
 
 fn heading(summary: &Summary, size_bytes: u64, width: usize) -> String {
@@ -114,7 +120,11 @@ fn heading(summary: &Summary, size_bytes: u64, width: usize) -> String {
     };
     let outcome = format!(": {}{paused}, {ending}", duration(summary.duration_ns));
     let mut counts = vec![
-        counted(summary.processes.len() as u64, "process", "processes"),
+        counted(
+            summary.living_processes().count() as u64,
+            "process",
+            "processes",
+        ),
         counted(summary.threads, "thread", "threads"),
         counted(summary.spans, "span", "spans"),
     ];
@@ -133,239 +143,9 @@ fn heading(summary: &Summary, size_bytes: u64, width: usize) -> String {
     )
 }
 
-fn sections(summary: &Summary, extent: Extent) -> Vec<Section> {
-    let (is_brief, most) = match extent {
-        Extent::OneScreen => (true, MAX_SCREEN_ROWS),
-        Extent::Rows(rows) => (false, rows),
-    };
-    let time = |nanos| Field::Number(duration(nanos));
-    let number = |value| Field::Number(count(value));
-    let timed = |timing: &Timing, rest: Vec<Field>| {
-        let mean_ns = timing.total_ns / timing.count.max(1) as i64;
-        [time(timing.total_ns), time(mean_ns), number(timing.count)]
-            .into_iter()
-            .chain(rest)
-            .collect::<Vec<_>>()
-    };
-    let at = |file: &Option<String>, line| {
-        file.as_deref()
-            .map_or(Field::Blank, |file| Field::Text(source_line(file, line)))
-    };
-    let function = |function: &&Function| {
-        vec![
-            time(function.timing.total_ns),
-            time(function.self_ns),
-            number(function.timing.count),
-            Field::Text(function.name.clone()),
-            at(&function.file, function.line),
-        ]
-    };
-    let all: Vec<_> = summary.functions.iter().collect();
-    let mut own: Vec<_> = summary
-        .functions
-        .iter()
-        .filter(|function| !function.library)
-        .collect();
-    own.sort_by_key(|function| std::cmp::Reverse(function.timing.total_ns));
-    let sampled = |function: &&SampledFunction| {
-        let times = [function.cpu_ns, function.self_cpu_ns, function.off_cpu_ns];
-        let times = times.map(|nanos| if nanos > 0 { time(nanos) } else { Field::Blank });
-        times
-            .into_iter()
-            .chain([
-                Field::Text(function.name.clone()),
-                at(&function.file, function.line),
-            ])
-            .collect()
-    };
-    let all_sampled: Vec<_> = summary
-        .sampled_functions
-        .iter()
-        .filter(|function| function.self_cpu_ns > 0)
-        .collect();
-    let mut own_sampled: Vec<_> = summary
-        .sampled_functions
-        .iter()
-        .filter(|function| !function.library)
-        .collect();
-    own_sampled.sort_by_key(|function| {
-        std::cmp::Reverse(function.cpu_ns.saturating_add(function.off_cpu_ns))
-    });
-    let only_in_full = if is_brief { 0 } else { most };
-
-    let values = summary
-        .kernel_metrics
-        .iter()
-        .flat_map(|kernel| kernel.metrics.iter().map(move |metric| (kernel, metric)));
-    let values: Vec<_> = values.collect();
-
-    vec![
-        Section::new(
-            hardware::FAULTS,
-            &summary.device_faults,
-            most,
-            hardware::fault,
-        ),
-        Section::new(
-            &["busy", "of", "ops", "Device, from its first op to its last"],
-            &summary.devices,
-            most,
-            |device| {
-                let rank = device
-                    .rank
-                    .map(|rank| format!("rank {rank}, "))
-                    .unwrap_or_default();
-                let name = format!(
-                    "{rank}device {}: {}",
-                    device.device,
-                    device.name.as_deref().unwrap_or("unnamed")
-                );
-                vec![
-                    Field::Number(share(device.busy_ns, device.span_ns)),
-                    time(device.span_ns),
-                    number(device.ops),
-                    Field::Text(name),
-                ]
-            },
-        ),
-        Section::new(
-            &["total", "mean", "ops", "Device time by line"],
-            &summary.lines,
-            most,
-            |line| {
-                timed(
-                    &line.timing,
-                    vec![Field::Text(source_line(&line.file, line.line))],
-                )
-            },
-        ),
-        Section::new(
-            &["total", "mean", "count", "Kernels"],
-            &summary.kernels,
-            most,
-            |kernel| {
-                let name = if is_brief {
-                    lanescope_symbols::shorten(&kernel.name)
-                } else {
-                    kernel.name.clone()
-                };
-                timed(&kernel.timing, vec![Field::Text(name)])
-            },
-        ),
-        Section::new(
-            hardware::LIMITS,
-            &summary.kernel_metrics,
-            most,
-            hardware::limit,
-        ),
-        Section::new(hardware::VALUES, &values, only_in_full, hardware::value),
-        Section::new(hardware::STALLS, &summary.stalls, most, hardware::stall),
-        Section::new(
-            &["total", "mean", "count", "bytes", "Copies and fills"],
-            &summary.copies,
-            if is_brief { 2 } else { most },
-            |copy| {
-                timed(
-                    &copy.timing,
-                    vec![
-                        Field::Number(bytes(copy.bytes)),
-                        Field::Text(copy.name.clone()),
-                    ],
-                )
-            },
-        ),
-        Section::new(
-            &["total", "self", "calls", "Your functions", ""],
-            &own,
-            most,
-            function,
-        ),
-        Section::new(
-            &["total", "self", "calls", "All functions, by self time", ""],
-            &all,
-            most,
-            function,
-        ),
-        Section::new(
-            &["CPU", "self", "off CPU", "Your sampled functions", ""],
-            &own_sampled,
-            most,
-            sampled,
-        ),
-        Section::new(
-            &[
-                "CPU",
-                "self",
-                "off CPU",
-                "All sampled functions, by self time",
-                "",
-            ],
-            &all_sampled,
-            most,
-            sampled,
-        ),
-        Section::new(
-            &["total", "mean", "calls", "API calls"],
-            &summary.api_calls,
-            if is_brief { 2 } else { most },
-            |call| timed(&call.timing, vec![Field::Text(call.name.clone())]),
-        ),
-        Section::new(
-            &["total", "mean", "count", "Markers"],
-            &summary.markers,
-            most,
-            |marker| {
-                let domain = marker
-                    .domain
-                    .as_ref()
-                    .map(|domain| format!("{domain}: "))
-                    .unwrap_or_default();
-                timed(&marker.timing, vec![Field::Text(domain + &marker.name)])
-            },
-        ),
-        Section::new(
-            &["min", "max", "last", "count", "Counters"],
-            &summary.counters,
-            only_in_full,
-            |counter| {
-                let unit = counter
-                    .unit
-                    .as_ref()
-                    .map(|unit| format!(" ({unit})"))
-                    .unwrap_or_default();
-                let values = [counter.min, counter.max, counter.last]
-                    .map(|value| Field::Number(reading(value)));
-                values
-                    .into_iter()
-                    .chain([
-                        number(counter.count),
-                        Field::Text(counter.name.clone() + &unit),
-                    ])
-                    .collect()
-            },
-        ),
-        Section::new(
-            &["time", "pid", "exit", "Processes"],
-            &summary.processes,
-            only_in_full,
-            |process| {
-                let exit = process
-                    .exit
-                    .map_or(Field::Blank, |status| Field::Number(status.to_string()));
-                vec![
-                    time(process.end_ns - process.start_ns),
-                    Field::Number(process.pid.to_string()),
-                    exit,
-                    Field::Text(process.command.to_string()),
-                ]
-            },
-        ),
-    ]
-}
-
 /// Renders the losses, summed over the processes and the most severe first. Their lines are never
 /// cut to the width, since each ends in what the user needs.
-fn losses(summary: &Summary, extent: Extent) -> String {
+fn losses(summary: &Summary, most: usize) -> String {
     let losses = lanescope_analysis::trust::sum(&summary.losses);
     if losses.is_empty() {
         return "Losses:    none\n".into();
@@ -380,11 +160,6 @@ fn losses(summary: &Summary, extent: Extent) -> String {
             .or_default()
             .extend(rank);
     }
-    let most = if extent == Extent::OneScreen {
-        MAX_SCREEN_LOSSES
-    } else {
-        usize::MAX
-    };
     let mut text = "Losses:\n".to_owned();
     for loss in losses.iter().take(most) {
         let ranks = RankSet::from_iter(ranks_by_reason[&loss.reason].iter().copied());

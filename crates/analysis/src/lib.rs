@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod breakdown;
 mod busy;
 pub mod call_tree;
 pub mod chart;
@@ -18,6 +19,7 @@ pub mod packing;
 mod steps;
 pub mod summary;
 pub mod tally;
+mod thread_time;
 pub mod trust;
 pub mod why;
 
@@ -49,7 +51,10 @@ pub fn observe<O: why::Observer>(
     new: impl Fn() -> O + Sync,
 ) -> Result<(summary::Summary, why::Explanation, O)> {
     let (findings, totals) = fold::over_trace(trace, || {
-        (why::Findings::new(trace, new()), summary::Totals::default())
+        (
+            why::Findings::new(trace, new()),
+            summary::Totals::new(trace),
+        )
     })?;
     let (explanation, observer) = findings.into_explanation(trace)?;
     Ok((totals.into_summary(trace)?, explanation, observer))

@@ -1,9 +1,14 @@
 //! Tells the user's own files from those of the system, a vendor or an installed package.
 //!
 //! Findings point at a line that the user can change, so the agent, the importers and the
-//! symbolizer all ask this module whose file a path is. Only the path is looked at, never the disk.
+//! symbolizer all ask this module whose file a path is. A reader looks only at the path, since the
+//! trace may come from another machine. Only a running interpreter also looks at the disk.
+
+use std::ffi::CStr;
+use std::io::Write;
 
 use memchr::memmem;
+use rustix::fs::{Access, access};
 
 /// Whose code a file holds, ordered from the least worth blaming to the most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +31,28 @@ const GENERATED_CODE_FOLDER: &str = "/torchinductor_";
 pub const GENERATED_CODE_VARIABLE: &str = "TORCHINDUCTOR_CACHE_DIR";
 /// Code with no file has a name in angle brackets. These are the names of what a person typed in.
 const TYPED_IN: [&str; 3] = ["<stdin", "<python-input", "<ipython-input"];
+
+/// Installers put the commands of packages in the `bin` folder under a root that ends with one of
+/// these, whatever the commands are called.
+const COMMAND_ROOTS: [&str; 7] = [
+    "/usr",
+    "/usr/local",
+    "/.local",
+    "venv",
+    "/env",
+    "/.env",
+    "/opt/conda",
+];
+/// The root of a virtual environment, or of one of conda's, has one of these in it.
+const ENVIRONMENT_MARKS: [&str; 2] = ["pyvenv.cfg", "conda-meta"];
+
+/// Commands that run the user's code, and are installed tools in whatever folder they lie.
+#[rustfmt::skip]
+const COMMON_COMMANDS: &[&str] = &[
+    "accelerate", "celery", "coverage", "deepspeed", "django-admin", "fastapi", "flask", "gunicorn",
+    "hypercorn", "ipython", "jupyter", "py.test", "pytest", "ray", "streamlit", "torchrun",
+    "uvicorn", "vllm",
+];
 
 /// Packages that commonly lie between the user's code and a kernel launch.
 #[rustfmt::skip]
@@ -93,6 +120,7 @@ pub fn is_python_library(path: &str) -> bool {
     python_owner(path.as_bytes()) == Owner::Library
         || COMMON_PACKAGES.contains(&top)
         || COMMON_STANDARD_MODULES.contains(&top)
+        || COMMON_COMMANDS.contains(&path)
 }
 
 /// What a running interpreter knows of its files, beyond what their paths tell.
@@ -110,7 +138,9 @@ impl PythonSetup<'_> {
         let is_inside = |folder: &&[u8]| !folder.is_empty() && path.starts_with(folder);
         if self.runs_command && path == b"<string>" {
             Owner::Unclear
-        } else if self.library_folders.iter().any(is_inside) {
+        } else if self.library_folders.iter().any(is_inside)
+            || Command::at(path).is_some_and(Command::is_in_environment)
+        {
             Owner::Library
         } else {
             python_owner(path)
@@ -124,12 +154,53 @@ fn python_owner(path: &[u8]) -> Owner {
             .iter()
             .any(|start| path.starts_with(start.as_bytes()))
     } else {
-        is_installed_for_python(path)
+        is_installed_for_python(path) || Command::at(path).is_some_and(Command::looks_installed)
     };
     if is_library {
         Owner::Library
     } else {
         Owner::User
+    }
+}
+
+/// A script at `ROOT/bin/NAME`. One that an installer wrote only calls into its package, and would
+/// otherwise be the user's function that encloses the whole run.
+#[derive(Clone, Copy)]
+struct Command<'a> {
+    root: &'a [u8],
+    name: &'a [u8],
+}
+
+impl<'a> Command<'a> {
+    /// Returns `None` for a file that ends in `.py`, as a project's own scripts in `bin` do.
+    fn at(path: &'a [u8]) -> Option<Self> {
+        let slash = memchr::memrchr(b'/', path)?;
+        let root = path[..slash].strip_suffix(b"/bin")?;
+        let name = &path[slash + 1..];
+        (!name.ends_with(b".py")).then_some(Self { root, name })
+    }
+
+    fn looks_installed(self) -> bool {
+        let is_in_conda = memchr::memrchr(b'/', self.root)
+            .is_some_and(|slash| self.root[..slash].ends_with(b"/envs"));
+        is_in_conda
+            || (COMMAND_ROOTS.iter()).any(|root| self.root.ends_with(root.as_bytes()))
+            || (COMMON_COMMANDS.iter()).any(|name| self.name == name.as_bytes())
+    }
+
+    /// Asks the disk whether the root is that of an environment. This needs no heap, and leaves
+    /// `errno` alone.
+    fn is_in_environment(self) -> bool {
+        /// A longer root is judged by its path alone, since this may run on a small stack.
+        const MAX_PATH_BYTES: usize = 512;
+        ENVIRONMENT_MARKS.iter().any(|mark| {
+            let mut path = [0; MAX_PATH_BYTES];
+            let mut rest = &mut path[..];
+            let pieces = [self.root, b"/", mark.as_bytes(), b"\0"];
+            pieces.iter().all(|piece| rest.write_all(piece).is_ok())
+                && CStr::from_bytes_until_nul(&path)
+                    .is_ok_and(|path| access(path, Access::EXISTS).is_ok())
+        })
     }
 }
 
@@ -217,6 +288,34 @@ mod tests {
         assert_eq!(setup.owner_of(b"/src/cpython/Lib/os.py"), Owner::Library);
         assert_eq!(setup.owner_of(b"/src/train.py"), Owner::User);
         assert_eq!(setup.owner_of(b"<string>"), Owner::Unclear);
+    }
+
+    #[test]
+    fn an_installed_command_is_not_the_users_script() {
+        for (path, is_installed) in [
+            ("/home/ada/app/.venv/bin/mypy", true),
+            ("/home/ada/miniforge3/envs/ml/bin/lm_eval", true),
+            ("/usr/local/bin/alembic", true),
+            ("/anywhere/bin/torchrun", true),
+            ("pytest", true),
+            ("/home/ada/app/bin/train", false),
+            ("/home/ada/app/.venv/bin/mine.py", false),
+            ("/home/ada/venv/train", false),
+        ] {
+            assert_eq!(is_python_library(path), is_installed, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_running_interpreter_knows_an_environment_of_any_name() {
+        for mark in ENVIRONMENT_MARKS {
+            let root = tempfile::tempdir().unwrap();
+            let script = format!("{}/bin/serve", root.path().display());
+            let owner = || PythonSetup::default().owner_of(script.as_bytes());
+            assert_eq!(owner(), Owner::User);
+            std::fs::write(root.path().join(mark), "").unwrap();
+            assert_eq!(owner(), Owner::Library);
+        }
     }
 
     #[test]

@@ -47,6 +47,11 @@ pub fn bytes(bytes: u64) -> String {
     scaled(bytes as f64, &["B", "kB", "MB", "GB", "TB"])
 }
 
+/// Formats a rate as in "12.5 GB/s".
+pub fn rate(bytes_per_second: f64) -> String {
+    bytes(bytes_per_second.round() as u64) + "/s"
+}
+
 /// Formats a count as in "1,234".
 pub fn count(count: u64) -> String {
     grouped(&count.to_string())

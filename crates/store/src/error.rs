@@ -27,6 +27,9 @@ pub enum Error {
     Cache(io::Error),
     #[error("the trace changed while it was being read\n  fix: run the command again")]
     Changed,
+    /// The steps could not be worked out.
+    #[error(transparent)]
+    Steps(Box<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {

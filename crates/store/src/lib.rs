@@ -18,7 +18,9 @@ mod filter;
 mod open;
 mod parallel;
 mod parents;
+mod steps;
 mod trace;
+mod window;
 
 pub use self::batches::Batches;
 pub use self::cache::forget;
@@ -27,4 +29,5 @@ pub use self::file::Block;
 pub use self::filter::{Filter, Key};
 pub use self::open::{on_disk, open, open_without_fitting_clocks};
 pub use self::parallel::{InOrder, cores};
+pub use self::steps::FindSteps;
 pub use self::trace::Trace;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -11,12 +12,14 @@ use lanescope_ingest::archive::Unpacked;
 use lanescope_ingest::run::Run;
 use lanescope_model::table::Table;
 use lanescope_model::{
-    Batch, ClockOffsets, Fit, HostClock, Loss, Process, ProcessId, Progress, TableSet,
+    Batch, ClockOffsets, Fit, HostClock, Loss, Process, ProcessId, Progress, Step, TableSet,
 };
 
 use crate::cache::{self, Entry};
 use crate::file::{PartSet, Pick, TableFile, Writer};
 use crate::parallel::{self, InOrder};
+use crate::steps::{FindSteps, Steps};
+use crate::window::Window;
 use crate::{Batches, Block, Error, Filter, Result, open};
 
 /// What the file of tables is built from.
@@ -91,6 +94,8 @@ impl Parts {
             shared: Arc::new(shared),
             entry: entry.map(Arc::new),
             progress: progress.clone(),
+            window: None,
+            steps: None,
         }
     }
 }
@@ -117,6 +122,9 @@ pub struct Trace {
     shared: Arc<Shared>,
     entry: Option<Arc<Entry>>,
     progress: Progress,
+    /// The stretch of time that this handle shows, if it does not show all of the trace.
+    window: Option<Arc<Window>>,
+    steps: Option<Arc<Steps>>,
 }
 
 /// The ways to get a trace other than [`crate::open`]. None of them leaves anything in the cache.
@@ -169,6 +177,78 @@ impl Trace {
     }
 }
 
+/// A part of a trace.
+impl Trace {
+    /// Returns a view in which every process and event is cut to a stretch of the whole trace's
+    /// time. Self times, the weights of samples and the bytes of copies are those of the part that
+    /// is left. Its spans have no ids and no parents.
+    ///
+    /// This builds the file of tables if there is none yet. From then on, a view reads only the
+    /// blocks that touch its window.
+    pub fn clipped(&self, window: Range<i64>) -> Result<Self> {
+        let whole = self.unclipped();
+        whole.file(None)?;
+        let window = Window::new(&whole.without_progress(), window)?;
+        Ok(Self {
+            window: Some(Arc::new(window)),
+            ..whole
+        })
+    }
+
+    /// Returns the stretch that this view was [clipped](Self::clipped) to. It is `None` for a whole
+    /// trace.
+    pub fn window(&self) -> Option<Range<i64>> {
+        self.window.as_ref().map(|window| window.time())
+    }
+
+    /// Returns a handle to all of the trace that this may be a view of.
+    pub fn unclipped(&self) -> Self {
+        Self {
+            window: None,
+            ..self.clone()
+        }
+    }
+
+    fn pick(&self, file: &TableFile, filter: &Filter) -> io::Result<Vec<Pick>> {
+        match &self.window {
+            Some(window) => file.pick(&window.narrow(filter)),
+            None => file.pick(filter),
+        }
+    }
+
+    fn read_parts(&self, block: &Block, parts: PartSet, wants_parents: bool) -> Result<Batch> {
+        let mut batch = self.with_file(|file| file.read(block.number(), parts, wants_parents))?;
+        if let Some(window) = &self.window {
+            let process = batch.process.find_in(&self.shared.header.processes);
+            window.cut(&mut batch, process);
+        }
+        Ok(batch)
+    }
+}
+
+/// The table that is derived from the others.
+impl Trace {
+    /// Returns a handle that calls `find` when its steps are first asked for. Any other has no steps.
+    pub fn with_steps_from(self, find: FindSteps) -> Self {
+        Self {
+            steps: Some(Arc::new(Steps::new(find))),
+            ..self
+        }
+    }
+
+    /// Returns the steps, by process and number. A view has those that lie wholly within it, under
+    /// their numbers in the whole trace.
+    pub fn steps(&self) -> Result<Vec<Step>> {
+        let Some(steps) = &self.steps else {
+            return Ok(Vec::new());
+        };
+        let all = steps.of(&self.unclipped())?;
+        let window = self.window().unwrap_or(i64::MIN..i64::MAX);
+        let is_within = |step: &&Step| window.start <= step.start_ns && step.end_ns <= window.end;
+        Ok(all.iter().filter(is_within).copied().collect())
+    }
+}
+
 /// What is known without reading a row.
 impl Trace {
     /// Whether lanescope recorded it.
@@ -195,7 +275,10 @@ impl Trace {
     }
 
     pub fn processes(&self) -> &[Process] {
-        &self.shared.header.processes
+        match &self.window {
+            Some(window) => &window.processes,
+            None => &self.shared.header.processes,
+        }
     }
 
     /// The id must be one of this trace's.
@@ -311,7 +394,7 @@ impl Trace {
     /// Returns the blocks that may hold a row that the filter wants, in order.
     pub fn blocks(&self, filter: &Filter) -> Result<Vec<Block>> {
         Ok(self
-            .with_file(|file| file.pick(filter))?
+            .with_file(|file| self.pick(file, filter))?
             .into_iter()
             .map(|pick| pick.block)
             .collect())
@@ -320,7 +403,7 @@ impl Trace {
     /// Returns all of the block's rows of the filter's tables.
     pub fn read(&self, block: &Block, filter: &Filter) -> Result<Batch> {
         let parts = PartSet::of_tables(filter.tables);
-        self.with_file(|file| file.read(block.number(), parts, filter.wants_parents))
+        self.read_parts(block, parts, filter.wants_parents)
     }
 
     /// Returns the [header](Self::header_batch) and then the filter's blocks, which are decoded on
@@ -348,16 +431,14 @@ impl Trace {
         work: impl Fn(Batch) -> T + Send + Sync + 'static,
     ) -> Result<InOrder<Result<T>>> {
         let (picks, block_count) =
-            self.with_file(|file| Ok((file.pick(filter)?, file.index.blocks.len())))?;
+            self.with_file(|file| Ok((self.pick(file, filter)?, file.index.blocks.len())))?;
         let bytes_per_block = self.size_bytes() / block_count.max(1) as u64;
         let trace = self.clone();
         let wants_parents = filter.wants_parents;
         Ok(InOrder::new(picks.len(), move |task| {
             let Pick { block, parts } = &picks[task];
             trace.progress.advance(bytes_per_block);
-            trace
-                .with_file(|file| file.read(block.number(), *parts, wants_parents))
-                .map(&work)
+            trace.read_parts(block, *parts, wants_parents).map(&work)
         }))
     }
 
@@ -372,13 +453,14 @@ impl Trace {
 
     /// Returns a file that is derived from the trace, such as the viewer's summaries. It is kept,
     /// checked and evicted with the tables. `write` makes it if the cache has no sound one, and is
-    /// called again with a file elsewhere if it fails for want of room.
+    /// called again with a file elsewhere if it fails for want of room. A view's file is not kept.
     pub fn cached_file(
         &self,
         name: &str,
         write: impl FnMut(&File) -> io::Result<()>,
     ) -> io::Result<File> {
-        cache::further_file(self.entry.as_deref(), name, write)
+        let entry = self.entry.as_deref().filter(|_| self.window.is_none());
+        cache::further_file(entry, name, write)
     }
 
     /// Reads from the file of tables. If that is damaged, builds it again and reads from the new

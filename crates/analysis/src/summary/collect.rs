@@ -5,14 +5,21 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use lanescope_model::{Answer, Batch, Loss, OpKind, Process, Site, SiteCache, SpanKind};
+use lanescope_model::{
+    Answer, Batch, Loss, OpKind, Process, Site, SiteCache, SpanKind, shared_hash,
+};
 use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
+use super::apart::{self, Apart};
 use super::cost::ShortSpans;
+use super::files::Files;
 use super::hardware::Hardware;
-use super::samples::SampledFunctions;
-use super::{Counter, DeviceUse, Function, Line, Marker, Named, Summary, Timing, Transfer};
+use super::samples::{self, SampledFunctions};
+use super::{
+    ApiCall, Counter, DeviceUse, Function, Line, Marker, Named, Summary, Timing, TracePart,
+    Transfer,
+};
 use crate::busy::BusyTime;
 use crate::fold::{self, Fold};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
@@ -20,7 +27,7 @@ use crate::trust::{doubts, failures};
 use crate::{Error, Result};
 
 pub fn summarize(trace: &Trace) -> Result<Summary> {
-    fold::over_trace(trace, Totals::default)?.into_summary(trace)
+    fold::over_trace(trace, || Totals::new(trace))?.into_summary(trace)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -131,6 +138,11 @@ impl Sums for Readings {
 /// The sums of some processes, which can be sent to another machine and merged there.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Totals {
+    /// The trace that is being read. Totals that only gather others have none.
+    #[serde(skip)]
+    trace: Option<Trace>,
+    apart: Apart,
+    files: Files,
     times: Tally<Row, Times>,
     counters: Tally<(String, Option<String>), Readings>,
     sampled: SampledFunctions,
@@ -162,7 +174,8 @@ struct DeviceSoFar {
 pub struct InProcess {
     names: SiteCache<usize>,
     lines: SiteCache<Option<usize>>,
-    sampled: SiteCache<usize>,
+    sampled: samples::InProcess,
+    apart: apart::InProcess,
     devices: BTreeMap<Arc<str>, DeviceSoFar>,
     paused_ns: i64,
 }
@@ -172,6 +185,7 @@ impl Fold for Totals {
 
     fn end_process(&mut self, state: InProcess, process: &Process) -> Result<()> {
         self.summary.paused_ns = self.summary.paused_ns.max(state.paused_ns);
+        (self.apart.end_process(state.apart, process)).map_err(Error::Spill)?;
         let used = state
             .devices
             .into_iter()
@@ -253,9 +267,12 @@ impl Fold for Totals {
                 device.time.add(op.start_ns, op.end_ns);
             }
         }
-        self.sampled
-            .add(batch, &mut state.sampled)
-            .map_err(Error::Spill)?;
+        let trace = self.trace.as_ref().expect("totals that read have a trace");
+        let process = trace.process(batch.process);
+        let id_of = |kind, site: &Site| shared_hash(&Row::new(Section::Span(kind), site));
+        (self.apart.add(&mut state.apart, batch, process, id_of)).map_err(Error::Spill)?;
+        (self.sampled.add(&mut state.sampled, batch, process.pid)).map_err(Error::Spill)?;
+        self.files.add(batch).map_err(Error::Spill)?;
         self.hardware.add(batch).map_err(Error::Spill)?;
         for device in batch.devices.drain(..) {
             state.devices.entry(device.device).or_default().name = Some(device.name);
@@ -292,6 +309,8 @@ impl Fold for Totals {
 
     fn merge(&mut self, mut other: Self) {
         self.times.merge(other.times);
+        self.apart.merge(other.apart);
+        self.files.merge(other.files);
         self.counters.merge(other.counters);
         self.sampled.merge(other.sampled);
         self.hardware.merge(other.hardware);
@@ -309,10 +328,17 @@ impl Fold for Totals {
 }
 
 impl Totals {
+    pub fn new(trace: &Trace) -> Self {
+        Self {
+            trace: Some(trace.clone()),
+            ..Self::default()
+        }
+    }
+
     /// Reads all that the totals need, so the trace may be a share of the one that they are summed
     /// up for.
     pub fn of(trace: &Trace) -> Result<Self> {
-        let mut totals = fold::over_trace(trace, Self::default)?;
+        let mut totals = fold::over_trace(trace, || Self::new(trace))?;
         totals.hardware.share_out_samples(trace)?;
         totals.settle().map_err(Error::Spill)?;
         Ok(totals)
@@ -320,6 +346,8 @@ impl Totals {
 
     fn settle(&mut self) -> io::Result<()> {
         self.times.settle()?;
+        self.apart.settle()?;
+        self.files.settle()?;
         self.counters.settle()?;
         self.sampled.settle()?;
         self.hardware.settle()
@@ -360,6 +388,13 @@ impl Totals {
             None,
         );
         summary.failures = failures(trace);
+        summary.files = self.files.into_rows().map_err(Error::Spill)?;
+        summary.part = trace.window().map(|_| TracePart {
+            start_ns: trace.start_ns(),
+            end_ns: trace.end_ns(),
+        });
+        summary.import_ns = self.apart.import_ns;
+        let apart = (self.apart.into_times(trace.processes())).map_err(Error::Spill)?;
 
         let mut rows = self.times.into_rows().map_err(Error::Spill)?;
         rows.sort_by(|(Row(one, a), x), (Row(other, b), y)| {
@@ -372,15 +407,16 @@ impl Totals {
                 other,
             ))
         });
-        for (
-            Row(section, site),
-            Times {
+        for (row, times) in rows {
+            let Times {
                 timing,
                 self_ns,
                 bytes,
-            },
-        ) in rows
-        {
+            } = times;
+            let apart = apart.get(&shared_hash(&row)).copied().unwrap_or_default();
+            let apart = apart.within(timing.total_ns, self_ns);
+            summary.idle_ns = summary.idle_ns.saturating_add(apart.self_idle_ns);
+            let Row(section, site) = row;
             let name = site.name.into();
             let file = site.file.map(String::from);
             let line = site.line;
@@ -390,7 +426,11 @@ impl Totals {
                     domain: site.domain.map(String::from),
                     timing,
                 }),
-                Section::Span(SpanKind::Api) => summary.api_calls.push(Named { name, timing }),
+                Section::Span(SpanKind::Api) => summary.api_calls.push(ApiCall {
+                    name,
+                    timing,
+                    idle_ns: apart.idle_ns,
+                }),
                 Section::Span(kind) => {
                     summary.functions.push(Function {
                         kind: kind.name(),
@@ -400,6 +440,9 @@ impl Totals {
                         library: site.is_library,
                         self_ns,
                         timing,
+                        idle_ns: apart.idle_ns,
+                        self_idle_ns: apart.self_idle_ns,
+                        self_import_ns: apart.self_import_ns,
                     });
                 }
                 Section::Op(OpKind::Kernel) => summary.kernels.push(Named { name, timing }),
@@ -419,7 +462,10 @@ impl Totals {
         }
         summary
             .functions
-            .sort_by_key(|function| Reverse(function.self_ns));
+            .sort_by_key(|function| Reverse((function.working_ns(), function.self_ns)));
+        summary
+            .api_calls
+            .sort_by_key(|call| Reverse(call.timing.total_ns - call.idle_ns));
 
         let counter = |(
             (name, unit),

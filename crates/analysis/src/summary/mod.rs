@@ -1,13 +1,16 @@
 //! Where the time went. These structures are `report --json`, so their fields only ever grow.
 
+mod apart;
 mod attribution;
 mod collect;
 mod cost;
+mod files;
 mod hardware;
 mod limits;
 mod samples;
 
 pub use collect::{Totals, summarize};
+pub use files::{FileUse, Traffic};
 pub use hardware::{Fault, StallPlace, StallReason, StalledLine};
 use lanescope_model::{HostClock, Loss, Process, ProcessId};
 pub use limits::{KernelMetrics, Limit, MetricValue, Withheld};
@@ -26,9 +29,10 @@ pub struct Summary {
     pub device_ops: u64,
     pub processes: Vec<Process>,
     pub devices: Vec<DeviceUse>,
-    /// The functions, by self time.
+    /// The functions, by self time less imports and idle time.
     pub functions: Vec<Function>,
-    pub api_calls: Vec<Named>,
+    /// The API calls, by total time less idle time.
+    pub api_calls: Vec<ApiCall>,
     pub kernels: Vec<Named>,
     /// The copies and the fills.
     pub copies: Vec<Transfer>,
@@ -40,7 +44,7 @@ pub struct Summary {
     #[serde(serialize_with = "Loss::serialize_list")]
     pub losses: Vec<Loss>,
     pub samples: u64,
-    /// The sampled functions, by self time on the CPU.
+    /// The sampled functions, by self time on the CPU less imports and idle time.
     pub sampled_functions: Vec<SampledFunction>,
     /// The kernels' metrics, in the order of `kernels`.
     pub kernel_metrics: Vec<KernelMetrics>,
@@ -56,6 +60,28 @@ pub struct Summary {
     pub doubts: Vec<Loss>,
     /// The processes that crashed or failed, the earliest first.
     pub failures: Vec<Failure>,
+    /// The files, by the time of the calls on them.
+    pub files: Vec<FileUse>,
+    /// The most that any one thread spent importing modules and starting libraries.
+    pub import_ns: i64,
+    /// The time in which threads waited and held nobody up, summed over them.
+    pub idle_ns: i64,
+    /// The stretch that all figures are for. It is `None` if they are for the whole trace.
+    pub part: Option<TracePart>,
+}
+
+impl Summary {
+    /// Returns the processes, without those that lived only outside the [part](Self::part).
+    pub fn living_processes(&self) -> impl Iterator<Item = &Process> {
+        let processes = self.processes.iter();
+        processes.filter(|process| self.part.is_none() || process.start_ns < process.end_ns)
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct TracePart {
+    pub start_ns: i64,
+    pub end_ns: i64,
 }
 
 /// What recording added to the program's threads, as an estimate.
@@ -97,6 +123,19 @@ pub struct Function {
     pub self_ns: i64,
     #[serde(flatten)]
     pub timing: Timing,
+    /// The part of the total time in which its thread waited and held nobody up.
+    pub idle_ns: i64,
+    /// The part of the self time in which its thread waited and held nobody up.
+    pub self_idle_ns: i64,
+    /// The part of the self time that lay within imports.
+    pub self_import_ns: i64,
+}
+
+impl Function {
+    /// Returns the self time less imports and idle time.
+    pub fn working_ns(&self) -> i64 {
+        self.self_ns - self.self_idle_ns - self.self_import_ns
+    }
 }
 
 /// The time that the samples with this function stand for. In `self` time it is the leaf.
@@ -111,6 +150,32 @@ pub struct SampledFunction {
     pub self_cpu_ns: i64,
     pub off_cpu_ns: i64,
     pub self_off_cpu_ns: i64,
+    /// The part of its time, on the CPU or off it, in which its thread waited and held nobody up.
+    pub idle_ns: i64,
+    /// The part of `self_cpu_ns` in which it spun until another thread had something for it.
+    pub self_idle_ns: i64,
+    /// The part of `self_cpu_ns` that lay within imports.
+    pub self_import_ns: i64,
+}
+
+impl SampledFunction {
+    pub fn total_ns(&self) -> i64 {
+        self.cpu_ns.saturating_add(self.off_cpu_ns)
+    }
+
+    /// Returns the self time on the CPU, less imports and idle time.
+    pub fn working_ns(&self) -> i64 {
+        self.self_cpu_ns - self.self_idle_ns - self.self_import_ns
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct ApiCall {
+    pub name: String,
+    #[serde(flatten)]
+    pub timing: Timing,
+    /// The part of the total time in which its thread waited and held nobody up.
+    pub idle_ns: i64,
 }
 
 #[derive(Debug, Serialize)]

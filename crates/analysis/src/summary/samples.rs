@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SampledFunction;
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
+use crate::thread_time::{Purpose, SamplePurposes};
 
 #[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Function(Site);
@@ -24,6 +25,9 @@ struct Weights {
     samples: u64,
     total_ns: [i64; 2],
     self_ns: [i64; 2],
+    idle_ns: i64,
+    self_idle_ns: i64,
+    self_import_ns: i64,
 }
 
 impl Sums for Weights {
@@ -32,6 +36,9 @@ impl Sums for Weights {
         self.samples += other.samples;
         self.total_ns = add(self.total_ns, other.total_ns);
         self.self_ns = add(self.self_ns, other.self_ns);
+        self.idle_ns = self.idle_ns.saturating_add(other.idle_ns);
+        self.self_idle_ns = self.self_idle_ns.saturating_add(other.self_idle_ns);
+        self.self_import_ns = self.self_import_ns.saturating_add(other.self_import_ns);
     }
 
     fn weight(&self) -> i64 {
@@ -41,6 +48,12 @@ impl Sums for Weights {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct SampledFunctions(Tally<Function, Weights>);
+
+#[derive(Default)]
+pub struct InProcess {
+    rows: SiteCache<usize>,
+    purposes: SamplePurposes,
+}
 
 /// Returns a sample's functions. A forked child's stack loses the call that it inherited, which the
 /// parent's samples already count, unless that call is the leaf.
@@ -54,7 +67,8 @@ fn own_functions<'a>(sample: &'a Sample, sites: &Sites) -> &'a [SiteRef] {
 }
 
 impl SampledFunctions {
-    pub fn add(&mut self, batch: &Batch, rows: &mut SiteCache<usize>) -> io::Result<()> {
+    pub fn add(&mut self, state: &mut InProcess, batch: &Batch, main_tid: u32) -> io::Result<()> {
+        let InProcess { rows, purposes } = state;
         let mut stack = Vec::new();
         for sample in &batch.samples {
             let row = |function: &_| {
@@ -72,16 +86,32 @@ impl SampledFunctions {
             } else {
                 [sample.weight_ns, 0]
             };
+            let (purpose, _) = purposes.of(sample, &batch.sites);
+            // A sample does not say what a thread waited for, so only a main thread's wait is taken
+            // to hold the program up.
+            let is_idle = purpose == Purpose::Idle
+                || (purpose == Purpose::Work && !sample.on_cpu && sample.tid != main_tid);
+            let of_callers = Weights {
+                samples: 1,
+                total_ns,
+                idle_ns: if is_idle { sample.weight_ns } else { 0 },
+                ..Weights::default()
+            };
+            let [_, cpu_ns] = total_ns;
+            let of_leaf = Weights {
+                self_ns: total_ns,
+                self_idle_ns: if is_idle { cpu_ns } else { 0 },
+                self_import_ns: if purpose == Purpose::Import {
+                    cpu_ns
+                } else {
+                    0
+                },
+                ..of_callers
+            };
             for row in stack.drain(..) {
-                let self_ns = if Some(row) == leaf { total_ns } else { [0; 2] };
-                self.0.add_at(
-                    row,
-                    Weights {
-                        samples: 1,
-                        total_ns,
-                        self_ns,
-                    },
-                );
+                let is_leaf = Some(row) == leaf;
+                self.0
+                    .add_at(row, if is_leaf { of_leaf } else { of_callers });
             }
         }
         if self.0.make_room()? {
@@ -105,6 +135,9 @@ impl SampledFunctions {
                 samples,
                 total_ns,
                 self_ns,
+                idle_ns,
+                self_idle_ns,
+                self_import_ns,
             },
         )| SampledFunction {
             name: site.name.into(),
@@ -116,11 +149,15 @@ impl SampledFunctions {
             self_cpu_ns: self_ns[1],
             off_cpu_ns: total_ns[0],
             self_off_cpu_ns: self_ns[0],
+            idle_ns,
+            self_idle_ns,
+            self_import_ns,
         };
         let mut rows: Vec<_> = self.0.into_rows()?.into_iter().map(row).collect();
         rows.sort_by_cached_key(|function| {
             (
-                Reverse((function.self_cpu_ns, function.cpu_ns, function.off_cpu_ns)),
+                Reverse((function.working_ns(), function.self_cpu_ns)),
+                Reverse((function.cpu_ns, function.off_cpu_ns)),
                 function.name.clone(),
                 function.file.clone(),
             )

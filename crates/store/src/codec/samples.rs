@@ -95,7 +95,11 @@ impl StoredRow for Sample {
     }
 
     fn keys(&self) -> KeyBounds {
-        KeyBounds::moment(self.time_ns).on_thread(self.tid)
+        // A window must find a sample that was taken after it, and stands for time within it.
+        let weight = KeyBounds::interval(self.time_ns.saturating_sub(self.weight_ns), self.time_ns);
+        KeyBounds::moment(self.time_ns)
+            .union(weight)
+            .on_thread(self.tid)
     }
 
     fn map_sites(samples: &mut [Self], map: &mut impl FnMut(SiteRef) -> SiteRef) {

@@ -1,0 +1,67 @@
+//! Tells a thread's work from its imports and its waiting, for the tables of `report`.
+//!
+//! Most calls are too short to hold a wait, and far too many to sort. So their self times are summed
+//! as they come, and `imports` and `stretches` divide them up on the way. Only the long calls are
+//! sorted by time with the waits, in `waiting`.
+
+mod ended;
+mod imports;
+mod stretches;
+mod waiting;
+
+use lanescope_knowledge::role::Role;
+use lanescope_model::{Sample, SiteCache, Sites, SpanKind};
+use serde::{Deserialize, Serialize};
+
+pub use self::imports::Imports;
+pub use self::stretches::{SelfByStretch, Stretches};
+pub use self::waiting::{Piece, Waiting};
+
+/// A number that the caller gives to each function.
+pub type FunctionId = u64;
+
+/// What a thread does for as long as it is in a call.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    Work,
+    Import,
+    /// It waits until another thread or process has something for it.
+    Idle,
+    /// It waits for a device or for other ranks, perhaps by spinning.
+    Synchronize,
+}
+
+impl Purpose {
+    pub fn of(role: Role) -> Self {
+        match role {
+            Role::Import => Self::Import,
+            Role::Wait => Self::Idle,
+            Role::Sync | Role::Collective | Role::CollectiveCall => Self::Synchronize,
+            _ => Self::Work,
+        }
+    }
+}
+
+/// Judges samples by the functions on their stacks.
+#[derive(Default)]
+pub struct SamplePurposes(SiteCache<Purpose>);
+
+impl SamplePurposes {
+    /// Returns the sample's purpose, and the position on its stack of the function that decides it.
+    /// For work, that is the leaf.
+    pub fn of(&mut self, sample: &Sample, sites: &Sites) -> (Purpose, usize) {
+        let leaf = sample.functions.len().saturating_sub(1);
+        for (position, function) in sample.functions.iter().enumerate() {
+            let purpose = self.0.get(sites, *function, |site| {
+                Purpose::of(site.span_name(SpanKind::Python).role())
+            });
+            // A runtime's threads spin in it while they wait, but they also call the user's code
+            // from it.
+            let only_calls = purpose == Purpose::Idle && sample.on_cpu && position < leaf;
+            if purpose != Purpose::Work && !only_calls {
+                return (purpose, position);
+            }
+        }
+        (Purpose::Work, leaf)
+    }
+}

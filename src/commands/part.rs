@@ -1,0 +1,79 @@
+//! `--from`, `--to` and `--step`, which narrow an answer to a part of a trace.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use clap::error::ErrorKind;
+use lanescope_model::units::{self, count, counted, duration};
+use lanescope_store::Trace;
+
+use crate::ui;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// Leave out what lies before this time from the trace's start, such as 1.5s
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
+    from: Option<i64>,
+    /// Leave out what lies after this time
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
+    to: Option<i64>,
+    /// Look only at this step, counted from 0 as in the table `steps`
+    #[arg(long, value_name = "N", conflicts_with_all = ["from", "to"])]
+    step: Option<u64>,
+}
+
+impl Arguments {
+    /// The names of these options, for another option that conflicts with them.
+    pub const NAMES: [&str; 3] = ["from", "to", "step"];
+
+    /// Returns the part of the trace that the options choose, which without any is all of it.
+    pub fn apply(&self, trace: Trace) -> Result<Trace> {
+        let window = match self.step {
+            Some(number) => window_of_step(&trace, number)?,
+            None if self.from.or(self.to).is_none() => return Ok(trace),
+            None => self.window(&trace)?,
+        };
+        Ok(ui::with_progress(&trace, || trace.clipped(window))?)
+    }
+
+    fn window(&self, trace: &Trace) -> Result<Range<i64>> {
+        let from_ns = self.from.unwrap_or(0);
+        if self.to.is_some_and(|to_ns| to_ns <= from_ns) {
+            let message =
+                "nothing lies between --from and --to\n  fix: give a later time to --to\n";
+            clap::Error::raw(ErrorKind::ValueValidation, message).exit();
+        }
+        let length_ns = trace.end_ns() - trace.start_ns();
+        if from_ns >= length_ns {
+            bail!(
+                "the trace is {} long, so --from {} leaves nothing\n  \
+                 fix: give an earlier time, counted from the trace's start",
+                duration(length_ns),
+                duration(from_ns)
+            );
+        }
+        let at = |offset_ns: i64| trace.start_ns().saturating_add(offset_ns);
+        Ok(at(from_ns)..self.to.map_or(i64::MAX, at))
+    }
+}
+
+/// Returns the time of a step. Ranks take their steps together, so the first that has it decides.
+fn window_of_step(trace: &Trace, number: u64) -> Result<Range<i64>> {
+    let steps = ui::with_progress(trace, || trace.steps())?;
+    if let Some(step) = steps.iter().find(|step| step.step == number) {
+        return Ok(step.start_ns..step.end_ns);
+    }
+    let Some(last) = steps.iter().map(|step| step.step).max() else {
+        bail!("{NO_STEPS}, or choose a time with --from and --to");
+    };
+    bail!(
+        "there is no step {}: the trace has {}\n  fix: give a number from 0 to {last}",
+        count(number),
+        counted(last + 1, "step", "steps")
+    )
+}
+
+/// The error for an option that needs steps, in a trace that has none.
+pub const NO_STEPS: &str = "no steps were found in the trace\n  \
+    fix: put the body of the main loop in a marker named \"step\"";
