@@ -67,6 +67,7 @@ class Trace:
     clocks = _Table()
     waits = _Table()
     edges = _Table()
+    steps = _Table()
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(os.fsdecode(path))
@@ -111,13 +112,22 @@ class Trace:
         options = ["--format=arrow", f"--batch-size={batch_size}"]
         return _arrow.reader(self._start("query", *options, "--", self.path, sql))
 
-    def report(self) -> dict[str, Any]:
-        """Returns what `lanescope report --json` prints."""
-        return self._json("report")
+    def report(
+        self,
+        *,
+        by: str | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        step: int | None = None,
+    ) -> dict[str, Any]:
+        """Returns what `lanescope report --json` prints. `start` and `end` are `--from` and `--to`."""
+        return self._json("report", *_options({"by": by, "from": start, "to": end, "step": step}))
 
-    def why(self) -> dict[str, Any]:
-        """Returns what `lanescope why --json` prints."""
-        return self._json("why")
+    def why(
+        self, *, start: str | None = None, end: str | None = None, step: int | None = None
+    ) -> dict[str, Any]:
+        """Returns what `lanescope why --json` prints. `start` and `end` are `--from` and `--to`."""
+        return self._json("why", *_options({"from": start, "to": end, "step": step}))
 
     def _request(self, table: str, **choices: object) -> dict[str, object]:
         """Makes a request for `lanescope scan`. It holds copies, since a `Scan` sends it many times."""
@@ -132,8 +142,8 @@ class Trace:
         encoded = json.dumps(request).encode()
         return _arrow.reader(self._start("scan", "--", self.path, request=encoded))
 
-    def _json(self, verb: str) -> dict[str, Any]:
-        document: dict[str, Any] = json.loads(self._output(verb, "--json", "--", self.path))
+    def _json(self, verb: str, *options: str) -> dict[str, Any]:
+        document: dict[str, Any] = json.loads(self._output(verb, "--json", *options, "--", self.path))
         # A report lists its losses, so the command does not warn of them.
         if document.get("losses") and not self._warned:
             self._warn(f"the trace has losses: {document['losses'][0]['reason']}")
@@ -185,6 +195,10 @@ class Scan:
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.to_reader().__arrow_c_stream__(requested_schema)
+
+
+def _options(values: dict[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
 
 def _as_plain(value: Any) -> object:

@@ -162,13 +162,18 @@ fn table(title: &str, items: &[ItemChange], least_ns: i64, top: usize) -> String
             percent,
             duration(before_ns),
             duration(after_ns),
-            if before == after {
+            if item.before_count == 0.0 && item.after_count == 0.0 {
+                // Samples have no count.
+                String::new()
+            } else if before == after {
                 after
             } else {
                 format!("{before} → {after}")
             },
         ];
-        let name = Some(item.name.clone()).filter(|name| !name.is_empty());
+        let is_mostly_idle = item.idle_change_ns.abs_diff(change_ns) < change_ns.unsigned_abs() / 2;
+        let mark = if is_mostly_idle { " (idle)" } else { "" };
+        let name = Some(item.name.clone() + mark).filter(|name| !name.is_empty());
         let line = item
             .file
             .as_deref()

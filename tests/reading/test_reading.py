@@ -14,7 +14,7 @@ TABLES += ["allocations", "parameters", "rewinds", "communicators", "messages", 
 TABLES += ["kernel_metrics", "stalls", "device_faults", "collectives", "clocks"]
 TABLES += ["line_samples", "tasks", "suspensions", "exceptions"]
 TABLES += ["waits"]
-TABLES += ["edges"]
+TABLES += ["edges", "steps"]
 EVENTS = "SELECT kind, name, start_ns, end_ns - start_ns FROM {}"
 
 

@@ -3,7 +3,7 @@
 
 use lanescope_model::table::PerTable;
 
-use self::Fate::{Carried, Native, NoPlace, Summed};
+use self::Fate::{Carried, Derived, Native, NoPlace, Summed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
@@ -14,6 +14,8 @@ pub enum Fate {
     Carried,
     /// The format is a profile, and the rows only decide how its times are added up.
     Summed,
+    /// The rows are not written, since they follow from the other tables.
+    Derived,
     /// The rows are left out, and the export names the table.
     NoPlace,
 }
@@ -54,6 +56,7 @@ pub const TIMELINE: Fates = PerTable {
     collectives: Carried,
     clocks: Carried,
     waits: Carried,
+    steps: Derived,
 };
 
 /// OTF2 has room for text only in its definitions, which readers hold in memory, so it carries no
@@ -85,6 +88,7 @@ pub const OTF2: Fates = PerTable {
     collectives: NoPlace,
     clocks: Carried,
     waits: NoPlace,
+    steps: Derived,
 };
 
 pub const CUBE: Fates = PerTable {
@@ -114,6 +118,7 @@ pub const CUBE: Fates = PerTable {
     collectives: NoPlace,
     clocks: NoPlace,
     waits: NoPlace,
+    steps: Derived,
 };
 
 /// Readers of folded stacks agree on no form for a comment, so not even the losses have a place.
@@ -144,4 +149,5 @@ pub const FOLDED: Fates = PerTable {
     collectives: NoPlace,
     clocks: NoPlace,
     waits: NoPlace,
+    steps: Derived,
 };

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::edges::Edge;
 use crate::{
     Backlog, BlockedThread, Collective, Communicator, DeviceFault, FileOp, HostClock, KernelMetric,
-    Loss, Message, Sampled, SiteRef, Sites, Stall, ThreadWait,
+    Loss, Message, Sampled, SiteRef, Sites, Stall, Step, ThreadWait,
 };
 use crate::{Exception, LineSample, Suspension, Task, TaskNumber};
 
@@ -102,6 +102,11 @@ impl SpanKind {
         ]
         .into_iter()
         .find(|kind| kind.name() == name)
+    }
+
+    /// Whether such a span is a call of the program's or a library's code, and no API call or marker.
+    pub fn is_function(self) -> bool {
+        matches!(self, Self::Python | Self::Native | Self::Operator)
     }
 
     pub fn name(self) -> &'static str {
@@ -449,7 +454,7 @@ impl std::fmt::Display for ParameterValue {
     }
 }
 
-/// Some rows of one process. Only `processes`, `clocks` and `losses` may speak of others.
+/// Some rows of one process. Only `processes`, `clocks`, `losses` and `steps` may speak of others.
 #[derive(Default)]
 pub struct Batch {
     pub process: ProcessId,
@@ -486,6 +491,8 @@ pub struct Batch {
     pub device_faults: Vec<DeviceFault>,
     pub collectives: Vec<Collective>,
     pub clocks: Vec<HostClock>,
+    /// No source gives these. They are derived, and come only to a reader that asks for their table.
+    pub steps: Vec<Step>,
     pub waits: Vec<ThreadWait>,
     /// The state at the process's end. This and `backlog` come with its last batch, and are no
     /// tables.
@@ -534,6 +541,7 @@ impl Batch {
             device_faults,
             collectives,
             clocks,
+            steps,
             waits,
             blocked_threads,
             backlog,
@@ -565,6 +573,7 @@ impl Batch {
         device_faults.clear();
         collectives.clear();
         clocks.clear();
+        steps.clear();
         waits.clear();
         blocked_threads.clear();
         *backlog = None;
@@ -616,6 +625,8 @@ impl Batch {
         self.file_ops.retain(|op| touches(op.start_ns, op.end_ns));
         self.device_faults
             .retain(|fault| window.contains(&fault.time_ns));
+        self.steps
+            .retain(|step| touches(step.start_ns, step.end_ns));
         self.waits
             .retain(|wait| touches(wait.start_ns, wait.end_ns));
     }

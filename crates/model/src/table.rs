@@ -70,9 +70,14 @@ impl Table {
             .find(|table| table.name.eq_ignore_ascii_case(name))
     }
 
-    /// Whether any batch but the first can have rows of this table.
+    /// Whether the table's rows lie in the store's blocks.
     pub fn needs_scan(&self) -> bool {
-        !["processes", "clocks"].contains(&self.name)
+        !["processes", "clocks"].contains(&self.name) && !self.is_derived()
+    }
+
+    /// Whether an analysis works the rows out from the other tables.
+    pub fn is_derived(&self) -> bool {
+        self.name == "steps"
     }
 
     pub fn position_of(&self, column: &str) -> Option<usize> {
@@ -485,6 +490,14 @@ tables! {
         to_device: Text = row.to.device().map(|label| &**label),
         to_stream: Integer = row.to.stream(),
         to_ns: Integer = row.to_ns,
+    }
+    steps |batch, row, index| {
+        process: Integer = row.process,
+        step: Integer = row.step,
+        start_ns: Integer = row.start_ns,
+        end_ns: Integer = row.end_ns,
+        steady: Integer = row.steady,
+        device_busy_ns: Integer = row.device_busy_ns,
     }
 }
 

@@ -32,7 +32,7 @@ pub enum Surplus {
     Duplicates,
 }
 
-/// A table's rows in one block, or in the trace's header.
+/// A table's rows in one block, or those that lie in none.
 #[derive(Clone)]
 pub struct Part {
     block: Option<Block>,
@@ -143,7 +143,7 @@ impl Scan {
     /// The parts that may hold a row which meets the conditions, in the table's order.
     pub fn parts(&self) -> Result<Vec<Part>> {
         let mut parts = Vec::new();
-        let rows = (self.table.rows)(&self.trace.header_batch());
+        let rows = (self.table.rows)(&self.trace.rows_outside_blocks(self.table)?);
         if rows > 0 {
             parts.push(Part {
                 block: None,
@@ -192,7 +192,7 @@ impl Scan {
             // Rows can be counted without being read.
             _ if !needs_values => Batch::default(),
             Some(block) => self.trace.read(block, &self.filter)?,
-            None => self.trace.header_batch(),
+            None => self.trace.rows_outside_blocks(self.table)?,
         };
         let mut rows: Vec<_> = (0..part.rows as u32).collect();
         for Condition { column, test } in &self.conditions {

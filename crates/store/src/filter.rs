@@ -36,7 +36,7 @@ impl Key {
     /// Returns the key by which to seek a value of this column, if there is one.
     pub fn of_column(table: &Table, column: &str) -> Option<Self> {
         match (table.name, column) {
-            ("processes" | "clocks", _) => None,
+            _ if !table.needs_scan() => None,
             (_, "start_ns" | "time_ns") => Some(Self::Start),
             (_, "end_ns") => Some(Self::End),
             (_, "tid" | "launch_tid") => Some(Self::Tid),

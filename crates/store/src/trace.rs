@@ -442,8 +442,19 @@ impl Trace {
         }))
     }
 
+    /// Returns a batch with the table's rows that lie in no block.
+    pub fn rows_outside_blocks(&self, table: &Table) -> Result<Batch> {
+        if !table.is_derived() {
+            return Ok(self.header_batch());
+        }
+        Ok(Batch {
+            steps: self.steps()?,
+            ..Batch::default()
+        })
+    }
+
     pub fn row_count(&self, table: &Table) -> Result<u64> {
-        let mut count = (table.rows)(&self.header_batch());
+        let mut count = (table.rows)(&self.rows_outside_blocks(table)?);
         if table.needs_scan() {
             let blocks = self.blocks(&Filter::new(TableSet::of(&[table.name])))?;
             count += blocks.iter().map(|block| block.rows(table)).sum::<usize>();

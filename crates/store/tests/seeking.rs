@@ -8,8 +8,8 @@ use fastrand::Rng;
 use lanescope_ingest::Header;
 use lanescope_model::table::{Cell, TABLES, Table};
 use lanescope_model::{
-    Batch, DIRECTIONS, Detail, DeviceOp, KernelShape, Launch, Number, OpKind, Process, ProcessId,
-    Queued, Site, SiteRef, Sites, Span, SpanId, SpanKind, TableSet,
+    Batch, DIRECTIONS, Detail, DeviceOp, KernelShape, Launch, Message, Number, OpKind, Operation,
+    Process, ProcessId, Queued, Site, SiteRef, Sites, Span, SpanId, SpanKind, TableSet,
 };
 use lanescope_store::{Batches, Filter, Key, Trace};
 
@@ -410,4 +410,90 @@ fn a_filter_picks_the_blocks_that_have_its_rows_and_few_others() {
             .iter()
             .all(|filter| trace.blocks(filter).unwrap().is_empty())
     );
+}
+
+#[test]
+fn a_view_has_the_self_times_of_its_window() {
+    let mut rng = Rng::with_seed(5);
+    let mut program = Program::new(&mut rng, 100_000);
+    let self_times = |program: &Program, window: &std::ops::Range<i64>| {
+        let within = |span: &Span| span.end_ns.min(window.end) - span.start_ns.max(window.start);
+        let mut self_times: Vec<_> = program.spans.iter().map(within).collect();
+        for (span, parent) in program.spans.iter().zip(&program.parents) {
+            (parent.iter()).for_each(|parent| self_times[*parent] -= within(span).max(0));
+        }
+        let rows = (0..).zip(&program.spans).zip(self_times);
+        let kept = rows.filter(|((_, span), _)| within(span) > 0);
+        Vec::from_iter(kept.map(|((row, span), self_ns)| (row, within(span), self_ns)))
+    };
+    let end_ns = program.spans.last().unwrap().end_ns;
+    for (row, _, self_ns) in self_times(&program, &(0..end_ns)) {
+        program.spans[row as usize].self_ns = self_ns;
+    }
+    let trace = program.trace(ProcessId(0));
+    let all_blocks = trace.blocks(&Filter::new(TableSet::ALL)).unwrap().len();
+    for length_ns in [1, 1000, end_ns / 20, end_ns] {
+        let start_ns = rng.i64(0..end_ns / 2);
+        let window = start_ns..start_ns + length_ns;
+        let view = trace.clipped(window.clone()).unwrap();
+        let mut found = Vec::new();
+        let mut batches = view.batches();
+        while let Some(batch) = batches.advance().unwrap() {
+            let row = |span: &Span| {
+                (
+                    span.correlation().unwrap(),
+                    span.duration_ns(),
+                    span.self_ns,
+                )
+            };
+            found.extend(batch.spans.iter().map(row));
+        }
+        assert_eq!(found, self_times(&program, &window));
+        if length_ns < end_ns {
+            assert!(view.blocks(&Filter::new(TableSet::ALL)).unwrap().len() < all_blocks);
+        }
+    }
+}
+
+#[test]
+fn a_view_has_both_ends_of_a_message_or_neither() {
+    let message = |operation, peer, (start_ns, end_ns): (i64, i64)| Message {
+        tid: 1,
+        operation,
+        communicator: "world".into(),
+        peer: Some(peer),
+        tag: Some(0),
+        sent_bytes: 0,
+        received_bytes: 0,
+        start_ns,
+        end_ns,
+        wait: None,
+        cancelled: false,
+    };
+    let sends = [(10, 11), (20, 21), (30, 31), (60, 61)].map(|at| message(Operation::Send, 1, at));
+    let receives =
+        [(12, 13), (51, 52), (53, 54), (55, 62)].map(|at| message(Operation::Receive, 0, at));
+    let process = |rank| Process {
+        id: ProcessId(rank),
+        rank: Some(rank),
+        end_ns: 100,
+        ..Process::default()
+    };
+    let header = Header {
+        processes: vec![process(0), process(1)],
+        ..Header::default()
+    };
+    let batches = (0..).zip([sends, receives]).map(|(rank, messages)| Batch {
+        messages: messages.into(),
+        ..Batch::of_process(ProcessId(rank), Sites::default())
+    });
+    let view = Trace::from_batches(header, batches)
+        .unwrap()
+        .clipped(50..100);
+    let mut batches = view.unwrap().batches();
+    let mut starts = Vec::new();
+    while let Some(batch) = batches.advance().unwrap() {
+        starts.extend(batch.messages.iter().map(|message| message.start_ns));
+    }
+    assert_eq!(starts, [60, 55]);
 }

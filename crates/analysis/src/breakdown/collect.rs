@@ -142,7 +142,7 @@ impl<'a> Collector<'a> {
             if purpose != Purpose::Work || Waiting::is_long(span) {
                 state.waiting.add_span(span, function, purpose)?;
             }
-            if !matches!(span.kind, SpanKind::Api | SpanKind::Marker) {
+            if span.kind.is_function() {
                 state.threads_with_functions.insert(span.tid);
             }
         }

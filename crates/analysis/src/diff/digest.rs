@@ -7,15 +7,17 @@ use std::ops::RangeInclusive;
 use lanescope_knowledge::api::without_vendor;
 use lanescope_knowledge::role::Role;
 use lanescope_model::{
-    Answer, Batch, Detail, DeviceOp, Loss, OpKind, Process, Site, SiteCache, SpanKind,
+    Answer, Batch, Detail, DeviceOp, Loss, OpKind, Process, Site, SiteCache, SpanKind, shared_hash,
 };
 use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
+use super::sampled::SampledTimes;
 use super::self_time::SelfTimes;
 use crate::fold::{self, Fold};
 use crate::steps::{StepFinder, Steps};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
+use crate::thread_time::apart::{self, Apart};
 use crate::trust::{BadEndings, Failure, doubts, failures};
 use crate::{Error, Result};
 
@@ -50,7 +52,7 @@ impl Item {
         }
     }
 
-    fn placed(section: Section, name: &str, site: &Site) -> Self {
+    pub fn placed(section: Section, name: &str, site: &Site) -> Self {
         Self {
             file: site.file.clone(),
             line: site.line,
@@ -115,12 +117,15 @@ impl Key for Item {
 pub struct Amount {
     pub count: u64,
     pub time_ns: i64,
+    /// The part of the time in which its thread waited and held nobody up.
+    pub idle_ns: i64,
 }
 
 impl Sums for Amount {
     fn merge(&mut self, other: Self) {
         self.count += other.count;
         self.time_ns = self.time_ns.saturating_add(other.time_ns);
+        self.idle_ns = self.idle_ns.saturating_add(other.idle_ns);
     }
 
     fn weight(&self) -> i64 {
@@ -174,13 +179,16 @@ impl Digest {
             .max();
         let start_ns = kept_from_ns.unwrap_or(trace.start_ns());
         let (MainLoop(steps), mut whole) = fold::over_trace(trace, || {
-            (MainLoop(None), Within::new(start_ns - 1..=trace.end_ns()))
+            (
+                MainLoop(None),
+                Within::new(trace, start_ns - 1..=trace.end_ns()),
+            )
         })?;
         let mut per_step = None;
         if let Some(steps) = steps
             && let Some((window, rounds)) = steps.steady()
         {
-            let steady = fold::over_trace(trace, || Within::new(window.clone()))?;
+            let steady = fold::over_trace(trace, || Within::new(trace, window.clone()))?;
             let is_main_loop = match whole.ops {
                 0 => steps.are_main_loop(
                     steady.recorded_ns() as u64,
@@ -245,8 +253,10 @@ impl Fold for MainLoop {
 
 /// A fold that sums the spans within a window of time, and the ops that were launched in it.
 struct Within {
+    trace: Trace,
     window: RangeInclusive<i64>,
     items: Tally<Item, Amount>,
+    apart: Apart,
     /// The longest that any one process was paused within the window.
     paused_ns: i64,
     /// The longest that any one process spent importing modules within the window.
@@ -263,6 +273,8 @@ struct Within {
 struct InProcess {
     indices: TallyIndices,
     self_times: SelfTimes,
+    sampled: SampledTimes,
+    apart: apart::InProcess,
     paused_ns: i64,
     import_ns: i64,
 }
@@ -285,12 +297,14 @@ struct SpanEntry {
 }
 
 impl Within {
-    fn new(window: RangeInclusive<i64>) -> Self {
+    fn new(trace: &Trace, window: RangeInclusive<i64>) -> Self {
         let done_ns = [*window.start(), *window.end()];
         let devices = BTreeSet::new();
         Self {
+            trace: trace.clone(),
             window,
             items: Tally::default(),
+            apart: Apart::default(),
             paused_ns: 0,
             import_ns: 0,
             ops: 0,
@@ -307,6 +321,16 @@ impl Within {
     fn into_measured(self, rounds: u64) -> Result<Measured> {
         let recorded_ns = self.recorded_ns();
         let mut items = self.items.into_rows().map_err(Error::Spill)?;
+        let apart = (self.apart.into_times(self.trace.processes())).map_err(Error::Spill)?;
+        for (item, amount) in &mut items {
+            let idle_ns = apart
+                .get(&shared_hash(&*item))
+                .map_or(0, |times| match item.section {
+                    Section::Function => times.self_idle_ns,
+                    _ => times.idle_ns,
+                });
+            amount.idle_ns = amount.idle_ns.saturating_add(idle_ns).min(amount.time_ns);
+        }
         items.sort_by(|(one, _), (other, _)| one.cmp(other));
         Ok(Measured {
             rounds,
@@ -346,7 +370,14 @@ impl Fold for Within {
             state.import_ns += if row.is_import { total_ns } else { 0 };
             let count = u64::from(span.detail != Detail::Resumed);
             let time_ns = if row.is_function { self_ns } else { total_ns };
-            items.add_at(row.index, Amount { count, time_ns });
+            items.add_at(
+                row.index,
+                Amount {
+                    count,
+                    time_ns,
+                    idle_ns: 0,
+                },
+            );
         }
         for op in batch
             .device_ops
@@ -369,6 +400,7 @@ impl Fold for Within {
             let amount = Amount {
                 count: 1,
                 time_ns: op.duration_ns(),
+                idle_ns: 0,
             };
             if op.kind == OpKind::Kernel {
                 let indices = state.indices.kernels.get(sites, op.site, |site| {
@@ -393,6 +425,10 @@ impl Fold for Within {
             line.into_iter()
                 .for_each(|index| items.add_at(index, amount));
         }
+        let process = self.trace.process(batch.process);
+        let id_of = |kind, site: &Site| shared_hash(&Item::of_span(kind, site));
+        (state.apart.add_waiting(batch, process, id_of)).map_err(Error::Spill)?;
+        (state.sampled.add(batch, process.pid, &self.window)).map_err(Error::Spill)?;
         state.paused_ns += batch
             .pauses
             .iter()
@@ -407,7 +443,10 @@ impl Fold for Within {
         Ok(())
     }
 
-    fn end_process(&mut self, state: InProcess, _: &Process) -> Result<()> {
+    fn end_process(&mut self, state: InProcess, process: &Process) -> Result<()> {
+        let window = self.window.clone();
+        (self.apart.end_process(state.apart, process, window)).map_err(Error::Spill)?;
+        (state.sampled.add_to(&mut self.items)).map_err(Error::Spill)?;
         self.paused_ns = self.paused_ns.max(state.paused_ns);
         self.import_ns = self.import_ns.max(state.import_ns);
         Ok(())
@@ -415,6 +454,7 @@ impl Fold for Within {
 
     fn merge(&mut self, mut other: Self) {
         self.items.merge(other.items);
+        self.apart.merge(other.apart);
         self.paused_ns = self.paused_ns.max(other.paused_ns);
         self.import_ns = self.import_ns.max(other.import_ns);
         self.ops += other.ops;

@@ -4,6 +4,7 @@
 //! structures here are the output of `diff --json`, so fields are only ever added.
 
 mod digest;
+mod sampled;
 mod self_time;
 
 use std::cmp::Reverse;
@@ -37,7 +38,7 @@ pub struct Difference {
     pub copies: Vec<ItemChange>,
     /// Device time, by the line behind it.
     pub lines: Vec<ItemChange>,
-    /// Functions and operators, by their self time.
+    /// Functions and operators, by their self time. A thread with no calls has that of its samples.
     pub functions: Vec<ItemChange>,
     pub api_calls: Vec<ItemChange>,
     pub markers: Vec<ItemChange>,
@@ -131,6 +132,9 @@ pub struct ItemChange {
     pub after_count: f64,
     #[serde(flatten)]
     pub change: Change,
+    /// The part of the change that is time in which threads waited and held nobody up. It only
+    /// mirrors a change elsewhere, so it does not count toward the order of the list.
+    pub idle_change_ns: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -246,6 +250,7 @@ struct MatchedItem<'a> {
     item: &'a Item,
     counts: [Vec<f64>; 2],
     times: [Vec<f64>; 2],
+    idle_times: [Vec<f64>; 2],
 }
 
 /// Returns the changes in one section. An item that both sides have is matched exactly, and any
@@ -276,10 +281,12 @@ fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
                     item,
                     counts: zeros(),
                     times: zeros(),
+                    idle_times: zeros(),
                 });
                 row.item = item;
                 row.counts[side][index] += amount.count as f64 / run.rounds as f64;
                 row.times[side][index] += amount.time_ns as f64 / run.rounds as f64;
+                row.idle_times[side][index] += amount.idle_ns as f64 / run.rounds as f64;
             }
         }
     }
@@ -288,6 +295,7 @@ fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
             item,
             counts,
             times,
+            idle_times,
         } = matched;
         ItemChange {
             name: if section == Section::Kernel {
@@ -312,9 +320,16 @@ fn changes(section: Section, runs: &[Vec<&Measured>; 2]) -> Vec<ItemChange> {
             before_count: noise::typical(&counts[0]),
             after_count: noise::typical(&counts[1]),
             change: Change::between(&times[0], &times[1]),
+            idle_change_ns: Change::between(&idle_times[0], &idle_times[1]).change_ns,
         }
     });
     let mut changes: Vec<_> = changes.collect();
-    changes.sort_by_key(|item| Reverse(item.change.change_ns.unsigned_abs()));
+    changes.sort_by_key(|item| {
+        let change_ns = item.change.change_ns;
+        Reverse((
+            change_ns.abs_diff(item.idle_change_ns),
+            change_ns.unsigned_abs(),
+        ))
+    });
     changes
 }

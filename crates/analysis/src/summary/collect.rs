@@ -11,7 +11,6 @@ use lanescope_model::{
 use lanescope_store::Trace;
 use serde::{Deserialize, Serialize};
 
-use super::apart::{self, Apart};
 use super::cost::ShortSpans;
 use super::files::Files;
 use super::hardware::Hardware;
@@ -23,6 +22,7 @@ use super::{
 use crate::busy::BusyTime;
 use crate::fold::{self, Fold};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
+use crate::thread_time::apart::{self, Apart};
 use crate::trust::{doubts, failures};
 use crate::{Error, Result};
 
@@ -185,7 +185,10 @@ impl Fold for Totals {
 
     fn end_process(&mut self, state: InProcess, process: &Process) -> Result<()> {
         self.summary.paused_ns = self.summary.paused_ns.max(state.paused_ns);
-        (self.apart.end_process(state.apart, process)).map_err(Error::Spill)?;
+        (self
+            .apart
+            .end_process(state.apart, process, i64::MIN..=i64::MAX))
+        .map_err(Error::Spill)?;
         let used = state
             .devices
             .into_iter()
@@ -270,7 +273,11 @@ impl Fold for Totals {
         let trace = self.trace.as_ref().expect("totals that read have a trace");
         let process = trace.process(batch.process);
         let id_of = |kind, site: &Site| shared_hash(&Row::new(Section::Span(kind), site));
-        (self.apart.add(&mut state.apart, batch, process, id_of)).map_err(Error::Spill)?;
+        (self.apart.add_imports(&mut state.apart, batch, id_of)).map_err(Error::Spill)?;
+        state
+            .apart
+            .add_waiting(batch, process, id_of)
+            .map_err(Error::Spill)?;
         (self.sampled.add(&mut state.sampled, batch, process.pid)).map_err(Error::Spill)?;
         self.files.add(batch).map_err(Error::Spill)?;
         self.hardware.add(batch).map_err(Error::Spill)?;

@@ -1,6 +1,5 @@
 //! Where the time went. These structures are `report --json`, so their fields only ever grow.
 
-mod apart;
 mod attribution;
 mod collect;
 mod cost;

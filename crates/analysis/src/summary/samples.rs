@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SampledFunction;
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
-use crate::thread_time::{Purpose, SamplePurposes};
+use crate::thread_time::{self, Purpose, SamplePurposes};
 
 #[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Function(Site);
@@ -87,10 +87,7 @@ impl SampledFunctions {
                 [sample.weight_ns, 0]
             };
             let (purpose, _) = purposes.of(sample, &batch.sites);
-            // A sample does not say what a thread waited for, so only a main thread's wait is taken
-            // to hold the program up.
-            let is_idle = purpose == Purpose::Idle
-                || (purpose == Purpose::Work && !sample.on_cpu && sample.tid != main_tid);
+            let is_idle = thread_time::is_idle(sample, purpose, main_tid);
             let of_callers = Weights {
                 samples: 1,
                 total_ns,

@@ -1,9 +1,11 @@
-//! Tells a thread's work from its imports and its waiting, for the tables of `report`.
+//! Tells a thread's work from its imports and its waiting, for the tables of `report` and
+//! `diff`.
 //!
 //! Most calls are too short to hold a wait, and far too many to sort. So their self times are summed
 //! as they come, and `imports` and `stretches` divide them up on the way. Only the long calls are
-//! sorted by time with the waits, in `waiting`.
+//! sorted by time with the waits, in `waiting`. `apart` then judges which waits hold nobody up.
 
+pub mod apart;
 mod ended;
 mod imports;
 mod stretches;
@@ -40,6 +42,13 @@ impl Purpose {
             _ => Self::Work,
         }
     }
+}
+
+/// Whether a sample with this purpose found its thread idle. A sample does not say what a thread
+/// waited for, so only a main thread's wait is taken to hold the program up.
+pub fn is_idle(sample: &Sample, purpose: Purpose, main_tid: u32) -> bool {
+    purpose == Purpose::Idle
+        || (purpose == Purpose::Work && !sample.on_cpu && sample.tid != main_tid)
 }
 
 /// Judges samples by the functions on their stacks.

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use lanescope_model::table::{TABLES, Table};
-use lanescope_model::{Batch, TableSet};
+use lanescope_model::{Batch, ProcessId, Step, TableSet};
 use lanescope_store::{Block, Filter, InOrder, Trace};
 
 use crate::{check_cancelled, destination};
@@ -50,9 +50,23 @@ struct Selected {
 }
 
 /// A place that holds rows.
+#[derive(Clone)]
 enum Source {
     Header,
     Block(Block),
+    /// Some steps of one process.
+    Steps(Vec<Step>),
+}
+
+impl Source {
+    /// Returns the process that all the rows belong to. The header has none.
+    fn process(&self) -> Option<ProcessId> {
+        match self {
+            Self::Header => None,
+            Self::Block(block) => Some(block.process()),
+            Self::Steps(steps) => steps.first().map(|step| step.process),
+        }
+    }
 }
 
 struct TableFile {
@@ -79,8 +93,15 @@ impl TableReader {
         }
     }
 
-    fn blocks(&self) -> Result<Vec<Block>> {
-        Ok(self.trace.blocks(&self.filter)?)
+    /// Returns the places other than the header that may hold a row, in order of their process.
+    fn sources(&self) -> Result<Vec<Source>> {
+        if self.table.is_derived() {
+            let steps = self.trace.steps()?;
+            let by_process = steps.chunk_by(|step, next| step.process == next.process);
+            return Ok(by_process.map(|own| Source::Steps(own.into())).collect());
+        }
+        let blocks = self.trace.blocks(&self.filter)?;
+        Ok(blocks.into_iter().map(Source::Block).collect())
     }
 
     fn read(&self, source: &Source) -> Result<Selected> {
@@ -88,6 +109,10 @@ impl TableReader {
         let mut batch = match source {
             Source::Header => self.trace.header_batch(),
             Source::Block(block) => self.trace.read(block, &self.filter)?,
+            Source::Steps(steps) => Batch {
+                steps: steps.clone(),
+                ..Batch::default()
+            },
         };
         // A span's id comes from its place in the batch, so spans must stay where they are.
         let spans = std::mem::take(&mut batch.spans);
@@ -109,10 +134,10 @@ fn write_folder<F: Format>(trace: &Trace, window: &RangeInclusive<i64>, path: &P
     destination::folder(path, F::is_file_name, |folder| {
         TABLES.iter().try_for_each(|table| {
             let reader = TableReader::new(trace, table, window);
-            let blocks = reader.blocks()?.into_iter().map(Source::Block);
+            let sources = reader.sources()?;
             let file = TableFile {
                 path: folder.join(F::file_name(table)),
-                sources: std::iter::once(Source::Header).chain(blocks).collect(),
+                sources: std::iter::once(Source::Header).chain(sources).collect(),
             };
             write_files::<F>(reader, vec![file]).map(drop)
         })

@@ -102,15 +102,18 @@ pub fn write_processes(
     let name_of = |process: ProcessId| format!("process-{}.parquet", process.0);
     for table in TABLES {
         let reader = TableReader::new(trace, table, window);
-        let blocks = reader.blocks()?;
-        let by_process = || blocks.chunk_by(|block, next| block.process() == next.process());
-        let files = by_process().map(|blocks| TableFile {
-            path: drafts.path().join(name_of(blocks[0].process())),
-            sources: blocks.iter().cloned().map(Source::Block).collect(),
+        let sources = reader.sources()?;
+        let by_process = || {
+            let chunks = sources.chunk_by(|source, next| source.process() == next.process());
+            chunks.filter_map(|own| Some((own[0].process()?, own)))
+        };
+        let files = by_process().map(|(process, own)| TableFile {
+            path: drafts.path().join(name_of(process)),
+            sources: own.into(),
         });
         let row_counts = write_files::<Parquet>(reader, files.collect())?;
-        for (blocks, _) in by_process().zip(row_counts).filter(|(_, rows)| *rows > 0) {
-            let process = trace.process(blocks[0].process());
+        for ((process, _), _) in by_process().zip(row_counts).filter(|(_, rows)| *rows > 0) {
+            let process = trace.process(process);
             let folder = layout.folder(root, table, process.rank);
             let name = name_of(process.id);
             fs::create_dir_all(&folder)?;

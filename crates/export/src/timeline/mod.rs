@@ -86,8 +86,8 @@ struct Layout<'a, C> {
     trace: &'a Trace,
     window: &'a RangeInclusive<i64>,
     left_out: LeftOut,
-    /// The track on which a process's rows of a table are drawn.
-    table_tracks: FxHashMap<(Pid, &'static str), Track>,
+    /// The track on which a table's rows of a process, or of one of its threads, are drawn.
+    table_tracks: FxHashMap<(Pid, &'static str, Option<u32>), Track>,
     /// Each process's real pid, and the one that it has in the export.
     pids: Vec<(u32, Pid)>,
     next_spare_id: u32,
@@ -220,16 +220,22 @@ impl<C: Canvas> Layout<'_, C> {
         let Some(drawing) = Drawing::of(&record.row, process_start_ns) else {
             return self.canvas.store_record(pid, &record);
         };
-        if !self.table_tracks.contains_key(&(pid, drawing.table)) {
+        let key = (pid, drawing.table, drawing.tid);
+        if !self.table_tracks.contains_key(&key) {
             let track = Track {
                 pid,
                 tid: self.spare_id(),
             };
-            self.canvas.track(track, drawing.table, None)?;
-            self.table_tracks.insert((pid, drawing.table), track);
+            let thread = drawing.tid.map(|tid| self.thread(tid)).transpose()?;
+            let name = match drawing.tid {
+                Some(tid) => format!("{} of thread {tid}", drawing.table),
+                None => drawing.table.into(),
+            };
+            self.canvas.track(track, &name, thread)?;
+            self.table_tracks.insert(key, track);
         }
         self.canvas
-            .draw_record(self.table_tracks[&(pid, drawing.table)], &drawing, &record)
+            .draw_record(self.table_tracks[&key], &drawing, &record)
     }
 
     fn thread(&mut self, tid: u32) -> Result<Track> {

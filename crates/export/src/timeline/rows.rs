@@ -5,10 +5,12 @@ use lanescope_model::carried::Row;
 pub struct Drawing<'a> {
     /// The row's table, whose name its track has too.
     pub table: &'static str,
+    /// The thread beside which the row is drawn. Without one it is on a track of the whole process.
+    pub tid: Option<u32>,
     pub name: &'a str,
     pub start_ns: i64,
-    /// Only a pause has a length. Other rows may overlap, so they are instants with their end as an
-    /// argument.
+    /// Only a pause and a wait have a length. Other rows may overlap, so they are instants with their
+    /// end as an argument.
     pub length_ns: i64,
 }
 
@@ -19,6 +21,7 @@ impl<'a> Drawing<'a> {
         let instant = |table, name, start_ns| {
             Some(Self {
                 table,
+                tid: None,
                 name,
                 start_ns,
                 length_ns: 0,
@@ -27,6 +30,7 @@ impl<'a> Drawing<'a> {
         match row {
             Row::Pauses(pause) => Some(Self {
                 table: "pauses",
+                tid: None,
                 name: "recording paused",
                 start_ns: pause.start_ns,
                 length_ns: pause.end_ns - pause.start_ns,
@@ -43,7 +47,15 @@ impl<'a> Drawing<'a> {
             Row::FileOps(row) => instant("file_ops", row.request.name(), row.start_ns),
             Row::DeviceFaults(row) => instant("device_faults", &row.reason, row.time_ns),
             Row::Collectives(row) => instant("collectives", row.operation.name(), row.start_ns),
-            Row::Waits(row) => instant("waits", row.kind.name(), row.start_ns),
+            Row::Waits(wait) => Some(Self {
+                table: "waits",
+                tid: Some(wait.tid),
+                name: wait.kind.name(),
+                start_ns: wait.start_ns,
+                // Waits come in any order, and Perfetto would nest one in another that ends at the
+                // very time at which it begins. The arguments have the true end.
+                length_ns: (wait.duration_ns() - 1).max(0),
+            }),
             Row::Processes(_)
             | Row::Threads(_)
             | Row::UnfinishedSpans(_)

@@ -30,6 +30,8 @@ enum Reading {
     /// A process. These are read before all other rows, which refer to them.
     Process,
     Loss,
+    /// The table is not read, since its rows are worked out anew from the others.
+    Derived,
     Event(fn(&Fields, &mut Collector) -> io::Result<Option<Placed>>),
     Record(fn(&Fields, &mut Sites) -> Option<Row>),
 }
@@ -61,7 +63,11 @@ const READINGS: PerTable<Reading> = PerTable {
     collectives: Reading::Record(rows::collective),
     clocks: Reading::Record(rows::clock),
     waits: Reading::Record(rows::wait),
+    steps: Reading::Derived,
 };
+
+/// An export with only this many of the tables is from a release that had no others, and is whole.
+const FIRST_RELEASED_TABLES: usize = 20;
 
 /// Tables whose columns lack something that the reports use, and what follows from that.
 const INCOMPLETE: [(&str, &str); 3] = [
@@ -124,8 +130,14 @@ pub fn read(folder: &Path, progress: &Progress, sink: Sink) -> Option<Result<Hea
         collector: Collector::default(),
         members: BTreeMap::new(),
     };
-    // Analyses expect a collective no later than its message.
     let mut readings: Vec<_> = READINGS.iter().collect();
+    let is_there = |table| folder.join(form.file_name(table)).exists();
+    let later = &readings[FIRST_RELEASED_TABLES..];
+    if !later.iter().any(|(table, _)| is_there(table)) {
+        readings.truncate(FIRST_RELEASED_TABLES);
+    }
+    readings.retain(|(_, reading)| !matches!(reading, Reading::Derived));
+    // Analyses expect a collective no later than its message.
     readings.sort_by_key(|(table, _)| table.name == "messages");
     let outcome = readings
         .into_iter()
@@ -210,6 +222,7 @@ impl Reader {
                     .add_event(tid, event, &mut self.collector)
                     .map(|()| true);
             }
+            Reading::Derived => return Ok(true),
             Reading::Loss => rows::loss(fields).map(|loss| Record::from(self.carried_loss(loss))),
             Reading::Record(read) => {
                 let mut sites = Sites::default();

@@ -144,6 +144,7 @@ pub fn events_of(batch: &Batch) -> impl Iterator<Item = Record> {
         blocked_threads,
         backlog,
         waits,
+        steps: _,
     } = batch;
     let rows = (samples
         .chunks(SAMPLES_PER_RECORD)

@@ -31,6 +31,7 @@ macro_rules! parts {
             let Batch {
                 $($field,)* backlog,
                 process: _, sites: _, first_span_id: _, parents: _, processes: _, clocks: _,
+                steps: _,
             } = batch;
             let mut ids = 0..;
             let mut next_id = || ids.next().unwrap_or(PartId::MAX);

@@ -1,6 +1,6 @@
 //! What rocprof-sys's files do with each table.
 
-use lanescope_export::fates::Fate::{Carried, Native, NoPlace, Summed};
+use lanescope_export::fates::Fate::{Carried, Derived, Native, NoPlace, Summed};
 use lanescope_export::fates::Fates;
 use lanescope_model::table::PerTable;
 
@@ -32,6 +32,7 @@ pub const ROCPROF_SYS: Fates = PerTable {
     collectives: NoPlace,
     clocks: Carried,
     waits: NoPlace,
+    steps: Derived,
 };
 
 pub const TIMEMORY: Fates = PerTable {
@@ -61,4 +62,5 @@ pub const TIMEMORY: Fates = PerTable {
     collectives: NoPlace,
     clocks: NoPlace,
     waits: NoPlace,
+    steps: Derived,
 };

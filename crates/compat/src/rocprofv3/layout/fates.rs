@@ -1,6 +1,6 @@
 //! What rocprofv3's files do with each table.
 
-use lanescope_export::fates::Fate::{Carried, Native, NoPlace};
+use lanescope_export::fates::Fate::{Carried, Derived, Native, NoPlace};
 use lanescope_export::fates::Fates;
 use lanescope_model::table::PerTable;
 
@@ -32,4 +32,5 @@ pub const ROCPROF: Fates = PerTable {
     collectives: Carried,
     clocks: Carried,
     waits: Carried,
+    steps: Derived,
 };

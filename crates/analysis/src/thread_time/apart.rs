@@ -1,10 +1,11 @@
-//! Finds the time that the summary sets apart from each function's work: imports, and idle time.
+//! Finds the time that tables set apart from each function's work: imports, and idle time.
 //!
 //! A thread is *idle* while it waits and the wait itself holds nobody up. Either another thread or
 //! process does the work that it waits for, and that work has its own row, or nobody needs the thread
 //! at that time. Four threads that wait for work through a run would otherwise top every table.
 
 use std::io;
+use std::ops::RangeInclusive;
 
 use lanescope_model::{
     Batch, Holder, Part, Pause, Pauses, Process, ProcessId, Site, SiteCache, Span, SpanKind,
@@ -13,8 +14,8 @@ use lanescope_model::{
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
+use super::{FunctionId, Imports, Piece, Purpose, SamplePurposes, Waiting};
 use crate::tally::{Key, Sums, Tally};
-use crate::thread_time::{FunctionId, Imports, Piece, Purpose, SamplePurposes, Waiting};
 
 /// The time of one function that is set apart.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -75,7 +76,7 @@ pub struct Apart {
 
 #[derive(Default)]
 pub struct InProcess {
-    functions: SiteCache<(FunctionId, Purpose)>,
+    functions: Functions,
     sample_purposes: SamplePurposes,
     imports: Imports,
     waiting: Waiting,
@@ -92,22 +93,67 @@ enum Verdict {
     IdleInLauncher,
 }
 
-impl Apart {
-    /// Takes a batch of `process`. `id_of` says which of the summary's rows a span belongs to.
-    pub fn add(
+#[derive(Default)]
+struct Functions(SiteCache<(FunctionId, Purpose)>);
+
+impl Functions {
+    #[inline]
+    fn identify(
         &mut self,
-        state: &mut InProcess,
+        span: &Span,
+        batch: &Batch,
+        id_of: impl Fn(SpanKind, &Site) -> FunctionId,
+    ) -> (FunctionId, Purpose) {
+        self.0.get(&batch.sites, span.site, |site| {
+            let purpose = Purpose::of(site.span_name(span.kind).role());
+            (id_of(span.kind, site), purpose)
+        })
+    }
+}
+
+impl InProcess {
+    /// Takes what a batch of `process` tells of its waiting. `id_of` gives the row that a span
+    /// belongs to.
+    pub fn add_waiting(
+        &mut self,
         batch: &Batch,
         process: &Process,
         id_of: impl Fn(SpanKind, &Site) -> FunctionId,
     ) -> io::Result<()> {
-        let mut identify = |span: &Span| {
-            state.functions.get(&batch.sites, span.site, |site| {
-                let purpose = Purpose::of(site.span_name(span.kind).role());
-                (id_of(span.kind, site), purpose)
-            })
+        for span in batch.spans.iter().filter(|span| Waiting::is_long(span)) {
+            let (function, purpose) = self.functions.identify(span, batch, &id_of);
+            self.waiting.add_span(span, function, purpose)?;
+            if span.kind.is_function() {
+                self.threads_with_calls.insert(span.tid);
+            }
+        }
+        let main = Holder {
+            process: process.id,
+            tid: process.pid,
         };
-        (state.imports).add(&batch.spans, &mut identify, |_, function, time_ns| {
+        // An estimated wait has no time by which to find its function.
+        for wait in batch.waits.iter().filter(|wait| !wait.estimated) {
+            self.waiting.add_wait(wait, main)?;
+        }
+        for sample in &batch.samples {
+            let (purpose, _) = self.sample_purposes.of(sample, &batch.sites);
+            self.waiting.add_sample(sample, purpose)?;
+        }
+        self.pauses.extend(&batch.pauses);
+        Ok(())
+    }
+}
+
+impl Apart {
+    /// Sums the self times within the imports that end in a batch.
+    pub fn add_imports(
+        &mut self,
+        state: &mut InProcess,
+        batch: &Batch,
+        id_of: impl Fn(SpanKind, &Site) -> FunctionId,
+    ) -> io::Result<()> {
+        let identify = |span: &Span| state.functions.identify(span, batch, &id_of);
+        (state.imports).add(&batch.spans, identify, |_, function, time_ns| {
             let row = Row {
                 function,
                 if_launcher: None,
@@ -118,34 +164,21 @@ impl Apart {
             };
             self.times.add(row, times);
         });
-        for span in batch.spans.iter().filter(|span| Waiting::is_long(span)) {
-            let (function, purpose) = identify(span);
-            state.waiting.add_span(span, function, purpose)?;
-            if !matches!(span.kind, SpanKind::Api | SpanKind::Marker) {
-                state.threads_with_calls.insert(span.tid);
-            }
-        }
-        let main = Holder {
-            process: process.id,
-            tid: process.pid,
-        };
-        // An estimated wait has no time by which to find its function.
-        for wait in batch.waits.iter().filter(|wait| !wait.estimated) {
-            state.waiting.add_wait(wait, main)?;
-        }
-        for sample in &batch.samples {
-            let (purpose, _) = state.sample_purposes.of(sample, &batch.sites);
-            state.waiting.add_sample(sample, purpose)?;
-        }
-        state.pauses.extend(&batch.pauses);
         self.times.make_room().map(drop)
     }
 
-    pub fn end_process(&mut self, state: InProcess, process: &Process) -> io::Result<()> {
+    /// Sums a process's idle time within a window.
+    pub fn end_process(
+        &mut self,
+        state: InProcess,
+        process: &Process,
+        window: RangeInclusive<i64>,
+    ) -> io::Result<()> {
+        let clamp = |time_ns: i64| time_ns.min(*window.end()).max(*window.start());
         let pauses = Pauses::new(state.pauses);
         let mut import_ns = FxHashMap::<u32, i64>::default();
         state.waiting.sweep(|piece| {
-            let time_ns = pauses.recorded_ns(piece.start_ns, piece.end_ns);
+            let time_ns = pauses.recorded_ns(clamp(piece.start_ns), clamp(piece.end_ns));
             if piece.is_import {
                 *import_ns.entry(piece.tid).or_default() += time_ns;
                 return Ok(());
