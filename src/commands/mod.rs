@@ -14,6 +14,7 @@ mod instrument;
 mod last;
 mod part;
 mod pause;
+mod predict;
 mod query;
 mod record;
 mod report;
@@ -37,6 +38,7 @@ enum Verb {
     Record(Box<record::Arguments>),
     Report(report::Arguments),
     Why(why::Arguments),
+    Predict(predict::Arguments),
     View(view::Arguments),
     Last(last::Arguments),
     Diff(diff::Arguments),
@@ -70,6 +72,7 @@ pub fn run() -> anyhow::Result<u8> {
         Verb::Record(arguments) => record::run(*arguments),
         Verb::Report(arguments) => report::run(arguments).map(|()| 0),
         Verb::Why(arguments) => why::run(arguments).map(|()| 0),
+        Verb::Predict(arguments) => predict::run(arguments).map(|()| 0),
         Verb::View(arguments) => view::run(arguments).map(|()| 0),
         Verb::Last(arguments) => last::run(arguments).map(|()| 0),
         Verb::Pause(arguments) => pause::run(arguments, true),

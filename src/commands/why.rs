@@ -9,16 +9,16 @@ use lanescope_analysis::why::explain;
 use super::part;
 use crate::{input, ui};
 
-/// Say why each device was idle, and which rank the others waited for
+/// Say what to change and what that would gain, and why each device was idle
 #[derive(clap::Args)]
 #[command(after_help = "Example: lanescope why run")]
 pub struct Arguments {
     /// The folder of a run, or another tool's trace
     trace: PathBuf,
-    /// Print every device and cause, as JSON
+    /// Print every finding, device and cause, as JSON
     #[arg(long)]
     json: bool,
-    /// How many causes, devices and processes to show
+    /// How many findings, causes, devices and processes to show
     #[arg(long, value_name = "N", default_value_t = 5, conflicts_with = "json")]
     top: usize,
     #[command(flatten)]

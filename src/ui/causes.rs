@@ -1,4 +1,4 @@
-//! The causes of idle time as text, in full or as the end of a summary.
+//! The causes of idle time as text, in full or as the start of a summary.
 
 use std::cmp::Reverse;
 
@@ -10,39 +10,25 @@ use lanescope_model::units::{count, counted, duration, share};
 use lanescope_terminal::table::{Field, Table, cut};
 use lanescope_terminal::width;
 
-use super::{last, source_line, trust};
+use super::{findings, last, source_line, trust};
 
 /// Rows under one part in this many of their whole are not worth a line.
 const NEGLIGIBLE_PARTS: i64 = 100;
 const PLACES_PER_CAUSE: usize = 3;
 
-/// How much is shown of one device or process.
-#[derive(Clone, Copy)]
-struct Extent {
-    causes: usize,
-    /// The most places under one cause.
-    places: usize,
-    /// How many of the causes get their line of advice.
-    advice: usize,
-}
-
-/// Renders the output of `why`, with at most `top` devices, processes and causes.
+/// Renders the output of `why`, with at most `top` findings, devices, processes and causes.
 pub fn render(explanation: &Explanation, top: usize) -> String {
-    let extent = Extent {
-        causes: top,
-        places: PLACES_PER_CAUSE,
-        advice: top,
-    };
     let ending =
         last::absences(&explanation.absences, top) + &trust::failures(&explanation.failures);
-    let mut parts = Vec::from_iter(Some(ending).filter(|text| !text.is_empty()));
+    let mut parts = vec![ending, findings::render(explanation, top, top)];
+    parts.retain(|text| !text.is_empty());
     parts.extend(
         worst_devices(explanation)
             .take(top)
-            .map(|idle| device(idle, extent)),
+            .map(|idle| device(idle, top)),
     );
     let hosts = busiest_hosts(explanation);
-    parts.extend(hosts.iter().take(top).map(|time| host(time, extent)));
+    parts.extend(hosts.iter().take(top).map(|time| host(time, top)));
     if let hidden @ 1.. = (explanation.devices.len() + hosts.len()).saturating_sub(top) {
         parts.push(format!(
             "(and {} more; --top or --json shows them)\n",
@@ -63,23 +49,13 @@ pub fn render(explanation: &Explanation, top: usize) -> String {
     }
 }
 
-/// Renders the top causes for the device that was idle the most, to end a summary with.
+/// Renders the first findings in a few lines, to lead a summary with.
 pub fn brief(explanation: &Explanation) -> String {
-    let extent = Extent {
-        causes: 3,
-        places: 1,
-        advice: 1,
-    };
-    let worst = worst_devices(explanation)
-        .next()
-        .map(|idle| device(idle, extent));
-    let worst = worst.or_else(|| {
-        busiest_hosts(explanation)
-            .first()
-            .map(|time| host(time, extent))
-    });
-    worst
+    let findings = findings::render(explanation, 3, 1);
+    let device = worst_devices(explanation).next().map(headline);
+    [findings]
         .into_iter()
+        .chain(device)
         .chain(straggler_line(explanation))
         .chain([last::absences(&explanation.absences, 1)])
         .collect()
@@ -91,21 +67,16 @@ fn worst_devices(explanation: &Explanation) -> impl Iterator<Item = &DeviceIdle>
     devices.into_iter()
 }
 
-/// Lists the processes without a device that are worth showing, the straggler first. One with no
-/// known cause, such as the shell that starts the program, is shown only if there is no other.
+/// Lists the program's processes, where it has no device, the straggler first. If nothing is known
+/// of any process, the longest stands in.
 fn busiest_hosts(explanation: &Explanation) -> Vec<&HostTime> {
-    let tells = |host: &&HostTime| {
-        host.causes
-            .iter()
-            .any(|charged| charged.cause != Cause::Unknown)
-    };
-    let mut hosts: Vec<_> = explanation.hosts.iter().filter(tells).collect();
-    // A job's ranks tell more than the launcher that waits for them.
+    let is_programs = |host: &&HostTime| explanation.program.contains(&host.process);
+    let mut hosts: Vec<_> = explanation.hosts.iter().filter(is_programs).collect();
     let straggler = explanation
         .straggler
         .as_ref()
         .map(|straggler| straggler.rank);
-    hosts.sort_by_key(|host| (host.rank.is_none(), host.rank != straggler));
+    hosts.sort_by_key(|host| (host.rank != straggler, host.rank));
     if hosts.is_empty() {
         explanation.hosts.iter().take(1).collect()
     } else {
@@ -113,7 +84,8 @@ fn busiest_hosts(explanation: &Explanation) -> Vec<&HostTime> {
     }
 }
 
-fn device(device: &DeviceIdle, extent: Extent) -> String {
+/// Says for how long a device was idle, and what puts that in doubt.
+fn headline(device: &DeviceIdle) -> String {
     let DeviceIdle {
         steady_span_ns,
         steady_idle_ns,
@@ -128,13 +100,15 @@ fn device(device: &DeviceIdle, extent: Extent) -> String {
         .as_ref()
         .map(|name| format!(" ({name})"))
         .unwrap_or_default();
-    let (steady, unsteady): (Vec<_>, Vec<_>) = device
-        .causes
-        .iter()
-        .partition(|charged| charged.cause.is_steady());
     let steps = match device.steps {
         Some(steps) => format!(" in {}", counted(steps, "step", "steps")),
-        None if unsteady.is_empty() => String::new(),
+        None if device
+            .causes
+            .iter()
+            .all(|charged| charged.cause.is_steady()) =>
+        {
+            String::new()
+        }
         None => " of steady work".into(),
     };
     let verdict = if device.well_fed {
@@ -142,25 +116,23 @@ fn device(device: &DeviceIdle, extent: Extent) -> String {
     } else {
         "was idle"
     };
-    let mut text = printable(&format!(
+    let text = printable(&format!(
         "Device {}{rank}{name} {verdict} for {} of {}{steps}.",
         device.device,
         share(steady_idle_ns, steady_span_ns),
         duration(steady_span_ns)
     )) + "\n";
-    text += &trust::doubts(&device.doubts);
-    if !device.well_fed {
-        text += &causes("idle", &steady, steady_idle_ns, extent);
-    } else if extent.places > 1 && steady_idle_ns > 2 * (steady_span_ns / NEGLIGIBLE_PARTS) {
-        text += &causes(
-            "idle",
-            &steady,
-            steady_idle_ns,
-            Extent {
-                advice: 0,
-                ..extent
-            },
-        );
+    text + &trust::doubts(&device.doubts)
+}
+
+fn device(device: &DeviceIdle, top: usize) -> String {
+    let (steady, unsteady): (Vec<_>, Vec<_>) = device
+        .causes
+        .iter()
+        .partition(|charged| charged.cause.is_steady());
+    let mut text = headline(device);
+    if device.steady_idle_ns > 2 * (device.steady_span_ns / NEGLIGIBLE_PARTS) {
+        text += &causes("idle", &steady, device.steady_idle_ns, top);
     }
     for CauseTime {
         cause,
@@ -192,7 +164,7 @@ fn device(device: &DeviceIdle, extent: Extent) -> String {
     text
 }
 
-fn host(host: &HostTime, extent: Extent) -> String {
+fn host(host: &HostTime, top: usize) -> String {
     let who = host
         .rank
         .map_or_else(|| host.command.clone(), |rank| format!("rank {rank}"));
@@ -205,16 +177,16 @@ fn host(host: &HostTime, extent: Extent) -> String {
     format!(
         "{}\n{doubts}{}",
         cut(printable(&line), width()),
-        causes("time", &all, host.span_ns, extent)
+        causes("time", &all, host.span_ns, top)
     )
 }
 
-/// Renders a table of causes with their shares of `whole_ns`, and then their advice.
-fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -> String {
+/// Renders a table of causes with their shares of `whole_ns`.
+fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, top: usize) -> String {
     let matters = |time_ns: i64| time_ns >= whole_ns / NEGLIGIBLE_PARTS;
     let shown = causes
         .iter()
-        .take(extent.causes)
+        .take(top)
         .filter(|cause| matters(cause.idle_ns));
     let mut table = Table::new(&["share", heading, "cause", "where", ""]);
     let mut push = |cause: &str, time_ns, place: Option<&Place>| {
@@ -226,11 +198,11 @@ fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -
             place.and_then(line_of).map_or(Field::Blank, Field::Text),
         ]);
     };
-    for cause in shown.clone() {
+    for cause in shown {
         let places: Vec<_> = cause
             .places
             .iter()
-            .take(extent.places)
+            .take(PLACES_PER_CAUSE)
             .filter(|charged| matters(charged.idle_ns))
             .collect();
         if places.len() > 1 {
@@ -242,10 +214,7 @@ fn causes(heading: &str, causes: &[&CauseTime], whole_ns: i64, extent: Extent) -
             push(cause.cause.name(), cause.idle_ns, Some(&cause.place));
         }
     }
-    let advice = shown
-        .take(extent.advice)
-        .map(|charged| format!("  {}: {}\n", charged.cause.name(), charged.advice));
-    table.take_text(Some(width())) + &advice.collect::<String>()
+    table.take_text(Some(width()))
 }
 
 pub fn line_of(place: &Place) -> Option<String> {

@@ -4,6 +4,7 @@
 pub mod breakdown;
 pub mod causes;
 pub mod changes;
+pub mod findings;
 mod hardware;
 mod job;
 pub mod last;

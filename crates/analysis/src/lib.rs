@@ -50,12 +50,12 @@ pub fn observe<O: why::Observer>(
     trace: &Trace,
     new: impl Fn() -> O + Sync,
 ) -> Result<(summary::Summary, why::Explanation, O)> {
-    let (findings, totals) = fold::over_trace(trace, || {
+    let (explainer, totals) = fold::over_trace(trace, || {
         (
-            why::Findings::new(trace, new()),
+            why::Explainer::new(trace, new()),
             summary::Totals::new(trace),
         )
     })?;
-    let (explanation, observer) = findings.into_explanation(trace)?;
+    let (explanation, observer) = explainer.into_explanation(trace)?;
     Ok((totals.into_summary(trace)?, explanation, observer))
 }

@@ -1,6 +1,10 @@
 //! The Python functions of libraries whose purpose lanescope knows.
 
-use crate::role::Role::{self, CollectiveCall, Compilation, DataLoading, Import, Wait};
+use crate::role::Role::{
+    self, Checkpointing, CollectiveCall, Compilation, DataLoading, Import, Model, Request, Step,
+    Wait, WaitForProcess,
+};
+use crate::role::StepSource::{Framework, Token};
 
 /// The name of each span that the agent records for a garbage collection begins with this.
 pub const GARBAGE_COLLECTION: &str = "garbage collection";
@@ -53,17 +57,47 @@ const FEATURES: &[KnownFunction] = &[
     feature(Compilation, "triton.jit", "triton/compiler/compiler.py", &["compile"]),
     feature(Compilation, "triton.autotune", "triton/runtime/autotuner.py", &["_bench"]),
     feature(Compilation, "jax.jit", "jax/_src/compiler.py", &["compile_or_get_cached"]),
+    feature(Checkpointing, "torch.save", "torch/serialization.py", &["save"]),
     feature(Compilation, "numba.jit", "numba/core/dispatcher.py", &["_compile_for_args"]),
 ];
 
 #[rustfmt::skip]
 const OTHERS: &[KnownFunction] = &[
     plain(Import, "<frozen importlib._bootstrap>", &["_find_and_load"]),
-    plain(Wait, "threading.py", &["wait", "join", "acquire"]),
+    plain(Wait, "threading.py", &["wait", "join", "acquire", "_wait_for_tstate_lock"]),
     plain(Wait, "selectors.py", &["select"]),
-    plain(Wait, "subprocess.py", &["wait", "communicate"]),
-    plain(Wait, "multiprocessing/connection.py", &["wait", "recv", "recv_bytes"]),
-    plain(Wait, "multiprocessing/process.py", &["join"]),
+    plain(Wait, "socket.py", &["accept"]),
+    plain(Wait, "multiprocessing/synchronize.py", &["__enter__", "wait"]),
+    plain(WaitForProcess, "subprocess.py", &["wait", "communicate"]),
+    plain(WaitForProcess, "multiprocessing/connection.py", &["wait", "poll", "recv", "recv_bytes"]),
+    plain(WaitForProcess, "multiprocessing/process.py", &["join"]),
+    plain(WaitForProcess, "joblib/parallel.py", &["_retrieve"]),
+
+    plain(Compilation, "jax/_src/interpreters/partial_eval.py", &["trace_to_jaxpr", "trace_to_jaxpr_dynamic"]),
+    plain(Compilation, "jax/_src/interpreters/pxla.py", &["compile"]),
+    plain(Compilation, "jax/_src/pjit.py", &["_resolve_and_lower"]),
+    plain(Compilation, "cupy/cuda/compiler.py", &["_compile_module_with_cache"]),
+
+    plain(Checkpointing, "transformers/trainer.py", &["_save_checkpoint", "save_model"]),
+    plain(Checkpointing, "transformers/modeling_utils.py", &["save_pretrained"]),
+    plain(Checkpointing, "accelerate/accelerator.py", &["save_state"]),
+    plain(Checkpointing, "trainer/trainer.py", &["save_checkpoint"]),
+    plain(Checkpointing, "deepspeed/runtime/engine.py", &["save_checkpoint"]),
+    plain(Checkpointing, "torch/distributed/checkpoint/state_dict_saver.py", &["save"]),
+    plain(Checkpointing, "safetensors/torch.py", &["save_file", "save_model"]),
+    plain(Checkpointing, "orbax/checkpoint/checkpoint_manager.py", &["save"]),
+    plain(Checkpointing, "joblib/numpy_pickle.py", &["dump"]),
+
+    plain(Step(Framework), "transformers/trainer.py", &["training_step"]),
+    plain(Step(Framework), "loops/optimization/automatic.py", &["run"]),
+    plain(Step(Token), "transformers/generation/utils.py", &["_update_model_kwargs_for_generation"]),
+    plain(Request, "flask/app.py", &["wsgi_app"]),
+    plain(Request, "django/core/handlers/wsgi.py", &["__call__"]),
+    plain(Request, "wsgiref/handlers.py", &["run"]),
+
+    plain(Model, "torch/nn/modules/module.py", &["_call_impl"]),
+    plain(Model, "torch/_tensor.py", &["backward"]),
+    plain(Model, "torch/autograd/__init__.py", &["backward", "grad"]),
     plain(CollectiveCall, "torch/distributed/distributed_c10d.py", &[
         "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all",
         "all_to_all_single", "barrier", "broadcast", "broadcast_object_list", "gather",

@@ -6,8 +6,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod advice;
 pub mod api;
 pub mod compilers;
+pub mod devices;
 pub mod functions;
 pub mod kernels;
 pub mod ownership;

@@ -6,7 +6,7 @@ use crate::functions::{GARBAGE_COLLECTION, KnownFunction};
 use crate::{api, starts_with_any};
 
 /// The purpose of a span, in terms that hold for every vendor and framework.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Role {
     /// Nothing is known of its purpose.
     Plain,
@@ -20,8 +20,15 @@ pub enum Role {
     Sync,
     /// Copies memory, and may return before or after the copy is done.
     Copy,
-    /// Waits for another thread or process.
+    /// Waits for another thread, or for whatever a descriptor brings.
     Wait,
+    /// Waits for another process, be it by polling or on a socket.
+    WaitForProcess,
+    Checkpointing,
+    /// Runs a model forward or backward.
+    Model,
+    /// Serves one request.
+    Request,
     /// Lasts until every rank has taken part.
     Collective,
     /// Starts a collective or a message, and may wait for it.
@@ -30,12 +37,27 @@ pub enum Role {
     Step(StepSource),
 }
 
+impl Role {
+    pub fn is_wait(self) -> bool {
+        matches!(self, Self::Wait | Self::WaitForProcess)
+    }
+
+    /// Whether it is a framework's own work on a model: a pass through it, or the optimizer's.
+    pub fn runs_model(self) -> bool {
+        matches!(self, Self::Model | Self::Step(StepSource::Optimizer))
+    }
+}
+
 /// The kinds of span that mark a step, ordered from the weakest evidence to the strongest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum StepSource {
+    /// A function that a language model calls once for each token that it generates.
+    Token,
     Optimizer,
     /// A function of the user's with a name such as `train_step`.
     Function,
+    /// The function with which a training framework runs one batch.
+    Framework,
     /// A marker with a name such as `step 12`.
     Marker,
     /// Step 0 of PyTorch's profiler.
@@ -102,7 +124,7 @@ impl<'a> SpanName<'a> {
             (_, Self::Python { file, .. }) => KnownFunction::find(file.as_bytes(), name.as_bytes())
                 .and_then(|known| known.feature)
                 .unwrap_or(name),
-            (Role::Step(_), _) => {
+            (Role::Step(_) | Role::Request, _) => {
                 name.trim_matches(|character: char| !character.is_ascii_alphabetic())
             }
             _ => name,
@@ -120,8 +142,33 @@ fn python_role(name: &str, file: &str, is_library: bool) -> Role {
         (_, Some("step" | "train_step" | "training_step")) if !is_library => {
             Role::Step(StepSource::Function)
         }
+        (_, Some("do_GET" | "do_POST" | "do_PUT")) => Role::Request,
         _ => Role::Plain,
     }
+}
+
+/// Native functions whose names contain one of these spin or block until other threads have come.
+#[rustfmt::skip]
+const NATIVE_WAITS: &[&str] = &[
+    "gomp_barrier", "gomp_team_barrier", "GOMP_barrier", "__kmp_wait", "__kmp_flag", "kmp_flag_64",
+    "pthread_barrier_wait", "pthread_cond_", "pthread_join",
+];
+/// OpenMP's runtimes are shipped without their inner names, and do little in them but spin.
+const SPINNING_LIBRARIES: &[&str] = &["libgomp", "libomp", "libiomp"];
+
+/// The role of a function that a sample found on a stack. `file` is its source, or else its binary.
+/// A role of [`Role::Wait`] holds for a native function only while no code of the user's is below it.
+pub fn of_sampled(name: &str, file: &str, is_library: bool) -> Role {
+    if file.ends_with(".py") || file.starts_with('<') {
+        return python_role(name, file, is_library);
+    }
+    let file_name = file.rsplit('/').next().unwrap_or(file);
+    let spins = NATIVE_WAITS.iter().any(|part| name.contains(part))
+        || [file_name, name]
+            .iter()
+            .any(|text| starts_with_any(text, SPINNING_LIBRARIES));
+    let role = api::mpi_role(name.strip_prefix('P').unwrap_or(name));
+    role.unwrap_or(if spins { Role::Wait } else { Role::Plain })
 }
 
 /// How a row of [`ANNOTATIONS`] compares its words with a name.
@@ -142,6 +189,8 @@ enum Test {
 const ANNOTATIONS: &[(Role, Test, &[&str])] = &[
     (Role::Step(StepSource::Profiled), Test::LettersAre, &["profilerstep"]),
     (Role::Step(StepSource::Marker), Test::LettersAre, &["step", "trainstep", "trainingstep", "timestep", "iteration", "iter", "batch"]),
+    (Role::Request, Test::LettersAre, &["request"]),
+    (Role::Checkpointing, Test::LettersAre, &["checkpoint", "savecheckpoint"]),
     (Role::GarbageCollection, Test::LettersAre, &["gc", "pythongc", "gccollect"]),
     (Role::Sync, Test::LettersAre, &["atenitem", "atenlocalscalardense"]),
     (Role::Compilation, Test::LettersAre, &["compile", "dynamo", "torchcompile", "recompile", "compilation"]),

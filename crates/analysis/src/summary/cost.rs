@@ -18,7 +18,7 @@ const MIN_SHORT_SPANS: u64 = 100;
 /// What no run can tell of itself, from docs/performance.md: for a run with no short spans, a
 /// launch, and a sample.
 const USUAL_SPAN_NS: i64 = 50;
-const DEVICE_OP_NS: i64 = 4000;
+pub const DEVICE_OP_NS: i64 = 4000;
 const SAMPLE_NS: i64 = 40_000;
 
 /// How many spans have each short length.
@@ -46,7 +46,8 @@ impl ShortSpans {
             .for_each(|(own, other)| *own += other);
     }
 
-    pub fn into_cost(self, summary: &Summary) -> Cost {
+    /// Returns what recording one call costs.
+    pub fn span_ns(&self) -> i64 {
         let short = &self.0[..BINS - 1];
         let all = short.iter().sum::<u64>();
         let mut shorter = 0;
@@ -54,7 +55,11 @@ impl ShortSpans {
             shorter += count;
             all >= MIN_SHORT_SPANS && shorter * SHORTEST_PARTS >= all
         });
-        let span_ns = shortest.map_or(USUAL_SPAN_NS, |bin| (2 * bin as i64 + 1) * BIN_NS);
+        shortest.map_or(USUAL_SPAN_NS, |bin| (2 * bin as i64 + 1) * BIN_NS)
+    }
+
+    pub fn into_cost(self, summary: &Summary) -> Cost {
+        let span_ns = self.span_ns();
         let parts = [
             (summary.spans, span_ns),
             (summary.device_ops, DEVICE_OP_NS),

@@ -2,7 +2,7 @@
 
 mod attribution;
 mod collect;
-mod cost;
+pub(crate) mod cost;
 mod files;
 mod hardware;
 mod limits;

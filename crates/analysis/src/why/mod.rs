@@ -1,49 +1,77 @@
-//! Explains why each device was idle, and which rank the others waited for.
+//! Explains why a program takes as long as it does, and what to change.
 //!
-//! Each process goes through three stages. `gather` sorts its ops, and the spans that matter, by
-//! time. `gaps` finds the intervals in which a device ran nothing. `sweep` walks through the gaps
-//! and the spans together, while `threads` tracks what the host is in and `rules` names the cause
-//! of each piece. Every idle nanosecond gets exactly one cause. `ranks` then compares the
-//! processes.
+//! One pass over the trace turns each `process` into timelines over a tree of calls, and finds its
+//! steps. `idle` then gives each idle moment of its devices to a cause, and `ranks` matches the
+//! collectives. The timelines are kept as the model of the whole `program`, from which come the
+//! `findings` and what `predict` says. Both get their gains from a `replay` of the steady steps.
 //!
 //! The public structures here are the output of `why --json`, so fields are only ever added.
 
 mod cause;
+mod explainer;
 mod findings;
-mod gaps;
-mod gather;
-mod ledger;
+mod idle;
 mod observer;
-mod places;
+mod predict;
+mod process;
+mod program;
 mod ranks;
-mod rules;
-mod start_up;
+mod replay;
 mod straggler;
-mod sweep;
-mod threads;
 mod windows;
 
-use lanescope_model::{Loss, ProcessId};
+use lanescope_model::{Loss, ProcessId, Step};
 use lanescope_store::Trace;
 use serde::Serialize;
 
 pub use self::cause::Cause;
-pub(crate) use self::findings::Findings;
+pub(crate) use self::explainer::Explainer;
 pub use self::observer::{BlameId, Observer, Piece};
+pub use self::predict::{Matches, Prediction, SpeedUp};
+use self::program::{Model, members};
 use crate::last::Absence;
 use crate::trust::Failure;
-use crate::{Result, fold};
+use crate::{Error, Result, fold};
 
 /// Reads the whole trace once, and a straggler's processes a second time.
 pub fn explain(trace: &Trace) -> Result<Explanation> {
-    Ok(fold::over_trace(trace, || Findings::new(trace, ()))?
+    Ok(fold::over_trace(trace, || Explainer::new(trace, ()))?
         .into_explanation(trace)?
         .0)
+}
+
+fn model_of(trace: &Trace) -> Result<Model> {
+    let mut explainer = fold::over_trace(trace, || Explainer::new(trace, ()))?;
+    Ok(explainer.take_model()?.0)
+}
+
+/// Lists the steps of the program, by process and then in order of time.
+pub fn steps(trace: &Trace) -> Result<Vec<Step>> {
+    let model = model_of(trace)?;
+    let mut program = members::of(&model, trace);
+    program.sort_by_key(|track| track.process);
+    let mut steps = Vec::new();
+    for track in program {
+        steps.append(&mut model.steps_of(track).map_err(Error::Spill)?);
+    }
+    Ok(steps)
+}
+
+/// Predicts what the given speed-ups would gain together.
+pub fn predict(trace: &Trace, speed_ups: &[SpeedUp]) -> Result<Prediction> {
+    let model = model_of(trace)?;
+    predict::predict(&model, trace, &members::of(&model, trace), speed_ups).map_err(Error::Spill)
 }
 
 /// All that `why` has to say of a trace.
 #[derive(Debug, Default, Serialize)]
 pub struct Explanation {
+    /// What to change, the most valuable first.
+    pub findings: Vec<Finding>,
+    /// The processes that are the program, and no launcher, probe or worker: one for each rank.
+    pub program: Vec<ProcessId>,
+    /// The steps of the program's first process, if it has any.
+    pub steps: Option<StepTimes>,
     /// The devices that ran ops, ordered by rank, process and device.
     pub devices: Vec<DeviceIdle>,
     /// The ranks that took part in a collective or a message.
@@ -63,6 +91,62 @@ pub struct Explanation {
     pub failures: Vec<Failure>,
 }
 
+/// One thing to change, and what that would gain.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    #[serde(serialize_with = "Cause::serialize_name")]
+    pub cause: Cause,
+    /// The function to change, and the line of the user's that was running.
+    #[serde(flatten)]
+    pub place: Place,
+    /// The stack down to that function, from the outermost.
+    pub path: Vec<String>,
+    /// The process that spends the most time on it.
+    pub process: ProcessId,
+    /// Its time in the steady steps, summed over threads.
+    pub time_ns: i64,
+    /// The share of a step that hangs on it. It is given even where the gain cannot be told.
+    pub share_percent: f64,
+    /// How much shorter the untraced program's mean steady step would be if the advice were
+    /// followed, or its wall time where it has no steps. It is `None` where that cannot be told.
+    pub gain_percent: Option<f64>,
+    pub gain_low_percent: Option<f64>,
+    pub gain_high_percent: Option<f64>,
+    /// Those of the slowest steps that it explains.
+    pub slow_steps: Vec<u64>,
+    pub advice: String,
+}
+
+/// The lengths of a process's steady steps. A step lasts until its device work is done too.
+#[derive(Clone, Debug, Serialize)]
+pub struct StepTimes {
+    pub process: ProcessId,
+    /// The function, marker or op that occurs once in each step.
+    pub name: String,
+    /// Whether the steps are requests to a server, which may overlap.
+    pub are_requests: bool,
+    pub count: u64,
+    /// The number of steps after start-up, of which the other figures speak.
+    pub steady: u64,
+    /// The number of those that take at least twice the median.
+    pub slow: u64,
+    pub mean_ns: i64,
+    pub median_ns: i64,
+    pub p90_ns: i64,
+    pub p99_ns: i64,
+    pub max_ns: i64,
+    /// The number of the step that took `max_ns`.
+    pub slowest: u64,
+    /// The mean time for which a device works in a step.
+    pub device_busy_ns: Option<i64>,
+}
+
+impl StepTimes {
+    pub fn noun(&self) -> &'static str {
+        if self.are_requests { "request" } else { "step" }
+    }
+}
+
 /// The idle time of one device, as one process used it.
 #[derive(Debug, Serialize)]
 pub struct DeviceIdle {
@@ -80,7 +164,7 @@ pub struct DeviceIdle {
     pub steady_span_ns: i64,
     /// What is left of `idle_ns` without start-up and pauses.
     pub steady_idle_ns: i64,
-    /// The number of steps after start-up, where markers or functions name the steps.
+    /// The number of steps after start-up, where the program has steps.
     pub steps: Option<u64>,
     /// Whether the steady part has too little idle time to be worth a look.
     pub well_fed: bool,

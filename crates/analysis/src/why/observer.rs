@@ -2,8 +2,8 @@
 
 use std::io;
 
-use super::ledger::Blame;
-use super::places::Places;
+use super::process::places::Places;
+use super::process::tree::Blame;
 use super::{Cause, Place};
 use crate::fold::Fold;
 

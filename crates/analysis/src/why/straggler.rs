@@ -6,12 +6,15 @@ use std::io;
 use lanescope_model::{Batch, Process};
 use lanescope_store::Trace;
 
-use super::gather::Gathered;
-use super::ledger::Ledger;
-use super::places::{Name, PlaceKey};
+use super::idle::gaps;
+use super::idle::ledger::Ledger;
+use super::idle::sweep::Sweep;
+use super::process::gather::Gathered;
+use super::process::places::{Name, PlaceKey};
+use super::process::steps::Steps;
+use super::process::timeline::Timeline;
 use super::ranks::Culprit;
-use super::sweep::Sweep;
-use super::{Activity, CauseTime, Straggler, gaps};
+use super::{Activity, CauseTime, Straggler};
 use crate::fold::{self, Fold};
 use crate::tally::{Key, Tally};
 use crate::{Error, Result};
@@ -81,25 +84,25 @@ impl Fold for WhileLate<'_> {
 }
 
 impl WhileLate<'_> {
-    fn explain(&mut self, gathered: Gathered, process: &Process) -> io::Result<()> {
+    fn explain(&mut self, mut gathered: Gathered, process: &Process) -> io::Result<()> {
+        let timeline = Timeline::of(gathered.take_host_rows()?, process, self.trace.is_run())?;
+        let mut steps = Steps::find(&timeline, process)?;
         let Gathered {
             places,
-            spans,
             ops,
-            steps,
             pauses,
             ..
         } = gathered;
         let lateness = &mut self.culprit.lateness;
         let mut work = Tally::<PlaceKey, i64>::default();
-        let (devices, gaps) = gaps::find(ops, steps.finish().as_ref(), |op, from_ns| {
+        let (devices, gaps) = gaps::find(ops, steps.as_mut(), |op, from_ns| {
             if let time_ns @ 1.. = lateness.overlap_ns(from_ns, op.end_ns)? {
                 work.add(op.place_key, time_ns);
                 work.make_room()?;
             }
             Ok(())
         })?;
-        let sweep = Sweep::new(spans, &pauses, process)?;
+        let sweep = Sweep::new(&timeline, &pauses, process);
         let mut ledger = Ledger::default();
         let mut charge =
             |blame, from_ns, to_ns| ledger.charge(blame, lateness.overlap_ns(from_ns, to_ns)?);

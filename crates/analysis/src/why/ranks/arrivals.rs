@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Participant;
 use crate::intervals::Interval;
-use crate::why::gaps::Device;
-use crate::why::places::{DeviceId, Places};
+use crate::why::idle::gaps::Device;
+use crate::why::process::places::{DeviceId, Places};
 
 /// Names the collectives that all ranks of a group run in one order, or the messages that cannot
 /// overtake each other.

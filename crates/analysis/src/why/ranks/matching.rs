@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
 
+use lanescope_model::ProcessId;
 use lanescope_spill::{Cursor, List, Sorter};
 use serde::{Deserialize, Serialize};
 
 use super::arrivals::{Arrival, Evidence, Order};
+use super::meetings::Meetings;
 use super::members::{Members, Membership};
 use super::waits::Waits;
 use crate::last::Absence;
@@ -18,6 +20,8 @@ use crate::last::Absence;
 pub struct Part {
     /// An index into [`Members::list`].
     pub member: usize,
+    pub process: ProcessId,
+    pub is_on_device: bool,
     /// The sequence number, or else the time at which it began.
     pub position: i64,
     pub start_ns: i64,
@@ -66,6 +70,7 @@ impl Queue {
 pub struct Matcher<'a> {
     members: &'a Members,
     pub waits: Waits,
+    pub meetings: Meetings,
     matched: u64,
     /// The number of matched collectives that ended on one rank before they began on another.
     disjoint: u64,
@@ -81,6 +86,7 @@ impl<'a> Matcher<'a> {
         Self {
             members,
             waits: Waits::new(members),
+            meetings: Meetings::default(),
             matched: 0,
             disjoint: 0,
             lone_parts: 0,
@@ -122,6 +128,8 @@ impl<'a> Matcher<'a> {
                 queues.entry(side).or_default().push(parts.len());
                 parts.push(Part {
                     member: membership.member,
+                    process: arrival.process,
+                    is_on_device: arrival.device.is_some(),
                     position,
                     start_ns,
                     end_ns,
@@ -210,8 +218,10 @@ impl<'a> Matcher<'a> {
             // receive.
             && (sends.len == receives.len || !self.members.has_pauses)
         {
-            self.waits
-                .add_message(sends.pop(parts)?, receives.pop(parts)?)?;
+            let send = sends.pop(parts)?;
+            let receive = receives.pop(parts)?;
+            self.meetings.add_message(send, receive)?;
+            self.waits.add_message(send, receive)?;
         }
         self.lone_ends += queues.iter().map(|queue| queue.len).sum::<usize>();
         Ok(())
@@ -221,6 +231,7 @@ impl<'a> Matcher<'a> {
         let last_start_ns = parts.iter().map(|part| part.start_ns).max();
         self.matched += 1;
         self.disjoint += u64::from(parts.iter().any(|part| Some(part.end_ns) < last_start_ns));
+        self.meetings.add_collective(parts)?;
         self.waits.add_collective(parts)
     }
 

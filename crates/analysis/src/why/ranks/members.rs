@@ -7,7 +7,7 @@ use lanescope_model::ProcessId;
 use rustc_hash::FxHashMap;
 
 use super::arrivals::{Arrival, Evidence};
-use crate::why::places::DeviceId;
+use crate::why::process::places::DeviceId;
 
 /// A device of one process that took part in collectives, or a process that has no such device.
 pub struct Participant {

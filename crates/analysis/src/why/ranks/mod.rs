@@ -8,6 +8,7 @@
 
 mod arrivals;
 mod matching;
+mod meetings;
 mod members;
 mod waits;
 
@@ -18,6 +19,7 @@ use lanescope_spill::Sorter;
 
 pub use self::arrivals::{Arrival, ArrivalLog, Evidence, SeriesId};
 use self::matching::Matcher;
+pub use self::meetings::{Attendance, Meetings, Stage};
 use self::members::Members;
 pub use self::members::Participant;
 use super::Rank;
@@ -31,6 +33,7 @@ pub struct Matching {
     /// The rank that caused the most waiting, if any did.
     pub culprit: Option<Culprit>,
     pub notes: Vec<String>,
+    pub meetings: Meetings,
 }
 
 pub struct Culprit {
@@ -76,6 +79,7 @@ impl Matching {
             ranks,
             culprit,
             notes,
+            meetings: matcher.meetings,
         })
     }
 }

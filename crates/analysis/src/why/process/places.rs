@@ -11,8 +11,8 @@ use lanescope_spill::{Cursor, List};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::Place;
 use crate::tally::OVERFLOW_NAME;
+use crate::why::Place;
 
 /// The memory allowed for looking up the number of a text. Past it, the look-up starts afresh.
 const MAX_BYTES: usize = 16 << 20;
@@ -33,6 +33,11 @@ impl Name {
     pub const PAUSE: Self = Self(2);
     pub const FURTHER: Self = Self(3);
     pub const BEFORE_FIRST_CALL: Self = Self(4);
+
+    /// Whether the number stands for the same text in every [`Places`].
+    pub fn is_fixed(self) -> bool {
+        (self.0 as usize) < FIXED_NAMES.len()
+    }
 }
 
 /// The texts of the constants of [`Name`], in the order of their numbers.
@@ -51,6 +56,32 @@ pub struct Line {
     number: Option<u32>,
     /// Whether the file is the user's own, and not a library's.
     is_users: bool,
+}
+
+impl Line {
+    pub fn is_users(self) -> bool {
+        self.is_users
+    }
+
+    pub fn number(self) -> Option<u32> {
+        self.number
+    }
+
+    pub fn file(self) -> Name {
+        self.file
+    }
+
+    pub fn without_number(self) -> Self {
+        Self {
+            number: None,
+            ..self
+        }
+    }
+
+    /// Returns the line as another table of names has it.
+    pub fn in_file(self, file: Name) -> Self {
+        Self { file, ..self }
+    }
 }
 
 /// A [`Place`] in its compact form, with numbers for its texts.
@@ -157,7 +188,7 @@ impl Places {
         })
     }
 
-    fn text(&self, Name(number): Name) -> io::Result<String> {
+    pub fn text(&self, Name(number): Name) -> io::Result<String> {
         Ok(match (number as usize).checked_sub(self.texts.len()) {
             Some(index) => self.fresh[index].to_string(),
             None => self
@@ -179,7 +210,7 @@ impl Places {
 
 impl Place {
     /// Whether this place stands for all those that were too small to keep apart.
-    pub(super) fn is_overflow(&self) -> bool {
+    pub(in crate::why) fn is_overflow(&self) -> bool {
         self.name == OVERFLOW_NAME
     }
 }

@@ -6,15 +6,15 @@
 use std::io;
 
 use lanescope_model::{Pause, Process};
-use lanescope_spill::{Sorted, Sorter};
+use lanescope_spill::Sorter;
 
-use super::cause::Cause;
 use super::gaps::{Device, Gap};
-use super::gather::HostSpan;
-use super::ledger::Blame;
-use super::places::{Name, PlaceKey};
 use super::rules::{self, OpenGap};
 use super::threads::Threads;
+use crate::why::cause::Cause;
+use crate::why::process::places::{Name, PlaceKey};
+use crate::why::process::timeline::{Events, Timeline, What};
+use crate::why::process::tree::Blame;
 
 const PAUSED: Blame = (
     Cause::Paused,
@@ -25,8 +25,8 @@ const PAUSED: Blame = (
 );
 
 pub struct Sweep<'a> {
-    spans: Sorted<HostSpan>,
-    threads: Threads,
+    events: Events<'a>,
+    threads: Threads<'a>,
     /// The pauses that have not ended yet, in order of time.
     pauses: &'a [Pause],
 }
@@ -39,38 +39,39 @@ struct Moment {
 }
 
 impl<'a> Sweep<'a> {
-    pub fn new(
-        spans: Sorter<HostSpan>,
-        pauses: &'a [Pause],
-        process: &Process,
-    ) -> io::Result<Self> {
-        Ok(Self {
-            spans: spans.into_sorted()?,
-            threads: Threads::new(process.pid),
+    pub fn new(timeline: &'a Timeline, pauses: &'a [Pause], process: &Process) -> Self {
+        Self {
+            events: timeline.events(),
+            threads: Threads::new(&timeline.tree, process),
             pauses,
-        })
+        }
+    }
+
+    /// Applies the events up to `now_ns`, and returns the time at which a thread next moves.
+    fn apply_until(&mut self, now_ns: i64) -> io::Result<Option<i64>> {
+        while let Some(event) = self.events.peek()? {
+            let is_move = matches!(event.what, What::Enter { .. } | What::Return { .. });
+            if is_move && event.time_ns > now_ns {
+                return Ok(Some(event.time_ns));
+            }
+            self.events.pop()?;
+            if is_move {
+                self.threads.apply(event);
+            }
+        }
+        Ok(None)
     }
 
     /// Brings the threads up to `now_ns`, which must not be earlier than in the last call.
     fn move_to(&mut self, now_ns: i64) -> io::Result<Moment> {
-        while self
-            .spans
-            .next_key()
-            .is_some_and(|(start_ns, ..)| *start_ns <= now_ns)
-            && let Some(span) = self.spans.pop()?
-        {
-            self.threads.close_until(span.start_ns);
-            self.threads.open(span);
-        }
-        self.threads.close_until(now_ns);
+        let next_move_ns = self.apply_until(now_ns)?;
         self.pauses = &self.pauses[self.pauses.partition_point(|pause| pause.end_ns <= now_ns)..];
         let is_paused = self
             .pauses
             .first()
             .is_some_and(|pause| pause.start_ns <= now_ns);
         let changes = [
-            self.spans.next_key().map(|(start_ns, ..)| *start_ns),
-            self.threads.next_end_ns(),
+            next_move_ns,
             self.pauses.first().map(|pause| {
                 if is_paused {
                     pause.end_ns
@@ -93,10 +94,7 @@ impl<'a> Sweep<'a> {
         mut charge: impl FnMut(Blame, i64, i64) -> io::Result<()>,
     ) -> io::Result<()> {
         let from_ns = process.recorded_from_ns();
-        let mut now_ns = self
-            .spans
-            .next_key()
-            .map_or(from_ns, |(start_ns, ..)| *start_ns);
+        let mut now_ns = self.apply_until(i64::MIN)?.unwrap_or(from_ns);
         now_ns = self
             .pauses
             .first()

@@ -1,15 +1,16 @@
 //! Tells a device's start-up from its steady work.
 //!
 //! The first round of a loop compiles kernels and fills caches, and its idle time would hide that
-//! of the later rounds. Start-up lasts through the first step, or, where nothing names the steps,
+//! of the later rounds. Start-up lasts through the first step, or, where no steps were found,
 //! until each op of the main loop has run once. It counts only if it is much more idle than a later
 //! round.
 
+use lanescope_knowledge::role::StepSource;
 use rustc_hash::FxHashMap;
 
-use super::gather::Op;
-use super::places::PlaceKey;
-use crate::steps::Steps;
+use crate::why::process::gather::Op;
+use crate::why::process::places::PlaceKey;
+use crate::why::process::steps::{Evidence, Steps};
 
 /// An op that runs fewer times is in no loop.
 const MIN_REPEATS: u64 = 3;
@@ -35,8 +36,18 @@ struct Recurrence {
     until_first: StartUp,
 }
 
-pub struct StartUpFinder<'a> {
-    steps: Option<&'a Steps>,
+/// What start-up depends on of a process's steps.
+#[derive(Clone, Copy)]
+pub struct MainLoop {
+    pub count: u64,
+    evidence: Evidence,
+    is_past_start_up: bool,
+    steady_from_ns: i64,
+    end_ns: i64,
+}
+
+pub struct StartUpFinder {
+    steps: Option<MainLoop>,
     /// The number of ops that steady steps launched.
     ops_in_steps: u64,
     through_first_step: Option<StartUp>,
@@ -44,10 +55,25 @@ pub struct StartUpFinder<'a> {
     recurrences: FxHashMap<PlaceKey, Recurrence>,
 }
 
-impl<'a> StartUpFinder<'a> {
-    pub fn new(steps: Option<&'a Steps>) -> Self {
+impl StartUpFinder {
+    pub fn new(steps: Option<&Steps>) -> Self {
+        let main_loop = |steps: &Steps| {
+            let first = steps.rounds.first()?;
+            let is_past_start_up = steps.is_past_start_up();
+            Some(MainLoop {
+                count: steps.rounds.len() as u64,
+                evidence: steps.evidence,
+                is_past_start_up,
+                steady_from_ns: if is_past_start_up {
+                    first.start_ns
+                } else {
+                    first.end_ns
+                },
+                end_ns: steps.rounds.last()?.end_ns,
+            })
+        };
         Self {
-            steps,
+            steps: steps.and_then(main_loop),
             ops_in_steps: 0,
             through_first_step: None,
             recurrences: FxHashMap::default(),
@@ -61,15 +87,13 @@ impl<'a> StartUpFinder<'a> {
             end_ns: op.start_ns,
             idle_ns,
         };
-        if self
-            .steps
-            .is_some_and(|steps| op.launch_ns() <= steps.first_end_ns)
-        {
-            self.through_first_step = Some(so_far);
+        match self.steps {
+            Some(steps) if op.launch_ns() < steps.steady_from_ns => {
+                self.through_first_step = Some(so_far);
+            }
+            Some(steps) if op.launch_ns() <= steps.end_ns => self.ops_in_steps += 1,
+            _ => {}
         }
-        let steady = self.steps.and_then(Steps::steady);
-        self.ops_in_steps +=
-            u64::from(steady.is_some_and(|(window, _)| window.contains(&op.launch_ns())));
         if let Some(recurrence) = self.recurrences.get_mut(&op.place_key) {
             recurrence.count += 1;
             recurrence.last_index = index;
@@ -84,16 +108,19 @@ impl<'a> StartUpFinder<'a> {
         }
     }
 
-    /// Returns the named steps, if they are the main loop of a device that ran `ops` ops in all.
-    pub fn steps(&self, ops: u64) -> Option<&'a Steps> {
-        self.steps
-            .filter(|steps| self.ops_in_steps > 0 && steps.are_main_loop(self.ops_in_steps, ops))
+    /// Returns the steps, if they are the main loop of a device that ran `ops` ops in all. A marker
+    /// is taken at its word.
+    pub fn steps(&self, ops: u64) -> Option<MainLoop> {
+        self.steps.filter(|steps| {
+            let is_marked = steps.evidence >= Evidence::Named(StepSource::Marker);
+            self.ops_in_steps > 0 && (is_marked || self.ops_in_steps >= ops / 4)
+        })
     }
 
     /// Returns the start-up, if there was one. `ops` and `idle_ns` are the device's totals.
     pub fn finish(self, ops: u64, idle_ns: i64) -> Option<StartUp> {
         let (start_up, rounds) = match self.steps(ops) {
-            Some(steps) if steps.is_past_start_up() => return None,
+            Some(steps) if steps.is_past_start_up => return None,
             Some(steps) => (self.through_first_step?, steps.count),
             None => self
                 .first_round(ops)

@@ -5,11 +5,11 @@ use std::io;
 use lanescope_spill::{Keyed, Sorter};
 use serde::{Deserialize, Serialize};
 
-use super::gather::{Op, OpClass};
-use super::places::DeviceId;
 use super::start_up::{StartUp, StartUpFinder};
 use crate::intervals::Union;
-use crate::steps::Steps;
+use crate::why::process::gather::{Op, OpClass};
+use crate::why::process::places::DeviceId;
+use crate::why::process::steps::Steps;
 
 /// An interval in which a device ran none of the process's ops.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -45,16 +45,16 @@ pub struct Device {
     pub idle_ns: i64,
     pub communication_ns: i64,
     pub unhidden_communication_ns: i64,
-    /// The number of named steps, if they launched enough of its ops to be its main loop.
+    /// The number of steps, if they launched enough of its ops to be its main loop.
     pub steps: Option<u64>,
     pub start_up: Option<StartUp>,
 }
 
-/// Returns the devices and the gaps of them all. `on_busy` gets each op, with the time from which
-/// no earlier op keeps the device busy.
+/// Returns the devices and the gaps of them all, and adds each op to its step. `on_busy` gets each
+/// op, with the time from which no earlier op keeps the device busy.
 pub fn find(
     ops: Sorter<Op>,
-    steps: Option<&Steps>,
+    mut steps: Option<&mut Steps>,
     mut on_busy: impl FnMut(&Op, i64) -> io::Result<()>,
 ) -> io::Result<(Vec<Device>, Sorter<Gap>)> {
     let mut ops = ops.into_sorted()?;
@@ -68,7 +68,7 @@ pub fn find(
         };
         let mut count = 0;
         let mut idle_ns = 0;
-        let mut start_up = StartUpFinder::new(steps);
+        let mut start_up = StartUpFinder::new(steps.as_deref());
         let [mut compute, mut communication, mut kernels] = [Union::default(); 3];
         while let Some(op) = next {
             if op.start_ns > last_to_end.end_ns {
@@ -79,7 +79,11 @@ pub fn find(
                     after: op,
                 })?;
             }
-            on_busy(&op, op.start_ns.max(last_to_end.end_ns))?;
+            let busy_from_ns = op.start_ns.max(last_to_end.end_ns);
+            on_busy(&op, busy_from_ns)?;
+            if let Some(steps) = &mut steps {
+                steps.add_op(op.launch_ns(), op.end_ns, (op.end_ns - busy_from_ns).max(0));
+            }
             start_up.add(&op, count, idle_ns);
             if let OpClass::Compute | OpClass::Communication = op.class {
                 let own = if op.class == OpClass::Compute {

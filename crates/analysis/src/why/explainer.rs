@@ -2,18 +2,24 @@
 
 use std::cmp::Reverse;
 use std::io;
+use std::mem::take;
 
 use lanescope_model::{Answer, Batch, Process};
 use lanescope_spill::Sorter;
 use lanescope_store::Trace;
 
-use super::gaps::{self, Device};
-use super::gather::Gathered;
-use super::ledger::Ledger;
+use super::findings::{self, Background};
+use super::idle::gaps::{self, Device};
+use super::idle::ledger::Ledger;
+use super::idle::sweep::Sweep;
 use super::observer::{BlameId, Observer, Piece};
+use super::process::gather::Gathered;
+use super::process::steps::Steps;
+use super::process::timeline::Timeline;
+use super::program::{Model, Source, members};
 use super::ranks::{Arrival, Matching, Participant};
-use super::sweep::Sweep;
 use super::{Cause, CauseTime, DeviceIdle, Explanation, HostTime, straggler};
+use crate::compilations::Compilations;
 use crate::fold::Fold;
 use crate::last::Endings;
 use crate::trust::{doubts, failures};
@@ -23,17 +29,25 @@ use crate::{Error, Result};
 const WELL_FED_PARTS: i64 = 10;
 
 /// The fold behind `why`.
-pub struct Findings<O> {
+pub struct Explainer<O> {
     trace: Trace,
     explanation: Explanation,
     participants: Vec<Participant>,
     arrivals: Sorter<Arrival>,
     endings: Endings,
+    compilations: Compilations,
+    model: Model,
+    /// The models of the folds that were merged into this one.
+    other_models: Vec<Model>,
     observer: O,
 }
 
-impl<O: Observer> Fold for Findings<O> {
-    type InProcess = (Gathered, <Endings as Fold>::InProcess, O::InProcess);
+impl<O: Observer> Fold for Explainer<O> {
+    type InProcess = (
+        Gathered,
+        <(Endings, Compilations) as Fold>::InProcess,
+        O::InProcess,
+    );
 
     fn add(
         &mut self,
@@ -42,7 +56,8 @@ impl<O: Observer> Fold for Findings<O> {
     ) -> Result<()> {
         self.observer.add(observed, batch)?;
         self.explanation.losses.extend_from_slice(&batch.losses);
-        self.endings.add(ending, batch)?;
+        self.endings.add(&mut ending.0, batch)?;
+        self.compilations.add(&mut ending.1, batch)?;
         gathered
             .add(batch, self.trace.process(batch.process))
             .map_err(Error::Spill)?;
@@ -59,7 +74,8 @@ impl<O: Observer> Fold for Findings<O> {
         (gathered, ending, mut observed): Self::InProcess,
         process: &Process,
     ) -> Result<()> {
-        self.endings.end_process(ending, process)?;
+        self.endings.end_process(ending.0, process)?;
+        self.compilations.end_process(ending.1, process)?;
         self.explain(gathered, process, &mut observed)
             .map_err(Error::Spill)?;
         self.observer.end_process(observed, process)
@@ -76,11 +92,14 @@ impl<O: Observer> Fold for Findings<O> {
         self.participants.append(&mut other.participants);
         self.arrivals.absorb(other.arrivals);
         self.endings.merge(other.endings);
+        self.compilations.merge(other.compilations);
+        self.other_models.push(other.model);
+        self.other_models.append(&mut other.other_models);
         self.observer.merge(other.observer);
     }
 }
 
-impl<O: Observer> Findings<O> {
+impl<O: Observer> Explainer<O> {
     pub fn new(trace: &Trace, observer: O) -> Self {
         Self {
             trace: trace.clone(),
@@ -88,32 +107,47 @@ impl<O: Observer> Findings<O> {
             participants: Vec::new(),
             arrivals: Sorter::default(),
             endings: Endings::new(trace),
+            compilations: Compilations::default(),
+            model: Model::default(),
+            other_models: Vec::new(),
             observer,
         }
     }
 
-    /// Finds the gaps of a process whose batches have all been gathered, and charges their time.
+    /// Adds a process whose batches have all been gathered to the model, and charges its idle time.
     fn explain(
         &mut self,
-        gathered: Gathered,
+        mut gathered: Gathered,
         process: &Process,
         observed: &mut O::InProcess,
     ) -> io::Result<()> {
+        let timeline = Timeline::of(gathered.take_host_rows()?, process, self.trace.is_run())?;
+        let mut steps = Steps::find(&timeline, process)?;
         let Gathered {
             places,
-            spans,
             ops,
-            steps,
             arrivals,
             pauses,
             mut product_names,
             ..
         } = gathered;
-        let steps = steps.finish();
-        let (devices, gaps) = gaps::find(ops, steps.as_ref(), |_, _| Ok(()))?;
+        let (devices, gaps) = gaps::find(ops, steps.as_mut(), |_, _| Ok(()))?;
+        if let Some(steps) = &mut steps {
+            steps.settle(
+                &pauses,
+                process.kept_from_ns.is_none() && self.trace.window().is_none(),
+            );
+        }
+        let source = Source {
+            timeline: &timeline,
+            places: &places,
+            steps: steps.as_ref(),
+            pauses: &pauses,
+        };
+        self.model.add_process(&source, process)?;
         self.participants
             .extend(arrivals.into_participants(process, &devices, &places));
-        let sweep = Sweep::new(spans, &pauses, process)?;
+        let sweep = Sweep::new(&timeline, &pauses, process);
         let mut charge = |ledger: &mut Ledger, device, blame, start_ns: i64, end_ns: i64| {
             ledger.charge(blame, end_ns - start_ns)?;
             self.observer.blame(
@@ -162,16 +196,33 @@ impl<O: Observer> Findings<O> {
         Ok(())
     }
 
-    pub fn into_explanation(self, trace: &Trace) -> Result<(Explanation, O)> {
+    /// Matches the ranks, and returns the finished model of the whole trace.
+    pub(super) fn take_model(&mut self) -> Result<(Model, Matching)> {
+        self.explanation.absences = self.endings.absences()?;
+        let mut finish = || {
+            let mut matching = Matching::of(
+                take(&mut self.participants),
+                take(&mut self.arrivals),
+                &self.explanation.absences,
+            )?;
+            let mut model = take(&mut self.model);
+            self.other_models
+                .drain(..)
+                .try_for_each(|other| model.absorb(other))?;
+            model.finish(take(&mut matching.meetings))?;
+            Ok((model, matching))
+        };
+        finish().map_err(Error::Spill)
+    }
+
+    pub fn into_explanation(mut self, trace: &Trace) -> Result<(Explanation, O)> {
+        let (model, matching) = self.take_model()?;
         let Self {
             mut explanation,
-            participants,
-            arrivals,
-            mut endings,
+            compilations,
             observer,
             ..
         } = self;
-        explanation.absences = endings.absences()?;
         explanation.devices.sort_by_key(|idle| {
             (
                 idle.rank,
@@ -207,7 +258,8 @@ impl<O: Observer> Findings<O> {
             ranks,
             culprit,
             notes,
-        } = Matching::of(participants, arrivals, &explanation.absences).map_err(Error::Spill)?;
+            ..
+        } = matching;
         if !ranks.is_empty() {
             // Collectives that run on a device are timed by their kernels.
             let answers: &[_] = if explanation.devices.is_empty() {
@@ -220,6 +272,16 @@ impl<O: Observer> Findings<O> {
         explanation.straggler = culprit
             .map(|culprit| straggler::explain(trace, culprit))
             .transpose()?;
+        let program = members::of(&model, trace);
+        explanation.program = program.iter().map(|track| track.process).collect();
+        let steps = program.first().and_then(|track| track.steps.as_ref());
+        explanation.steps = steps.map(|steps| steps.times.clone());
+        let background = Background {
+            devices: &explanation.devices,
+            compiled: &compilations.finish(),
+        };
+        explanation.findings =
+            findings::find(&model, trace, &program, &background).map_err(Error::Spill)?;
         Ok((
             Explanation {
                 ranks,

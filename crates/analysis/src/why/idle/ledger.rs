@@ -4,15 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 
-use super::cause::Cause;
-use super::places::{Name, PlaceKey, Places};
-use super::{CauseTime, Place, PlaceTime};
 use crate::tally::{Key, Tally};
+use crate::why::cause::Cause;
+use crate::why::process::places::{Name, Places};
+use crate::why::process::tree::Blame;
+use crate::why::{CauseTime, Place, PlaceTime};
 
 const MAX_PLACES_SHOWN: usize = 10;
-
-/// What a piece of time is charged to.
-pub type Blame = (Cause, PlaceKey);
 
 impl Key for Blame {
     fn overflow(&self) -> Self {

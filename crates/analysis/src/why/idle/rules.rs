@@ -7,7 +7,7 @@
 //!
 //! 1. Is the op already waiting in its queue? Then the host has done its part, and the op waits for
 //!    another rank, another stream or something outside the trace.
-//! 2. Is the thread in something that is a cause by itself, such as loading data or compiling?
+//! 2. Is the thread in something that is a cause by itself, such as loading data or sleeping?
 //! 3. Was the op queued before the gap began? Then the gap is the device's own overhead between two
 //!    ops, which matters only where the ops are tiny.
 //! 4. Did a sync such as `.item()` empty the queue? Then the device idles until the host has
@@ -16,19 +16,19 @@
 //!    Otherwise it launches as fast as it can, and the kernels are too small, unless an earlier
 //!    sync cost it the lead that would have hidden this gap.
 
-use super::cause::Cause;
 use super::gaps::Gap;
-use super::gather::{Op, OpClass};
-use super::ledger::Blame;
-use super::places::{Name, PlaceKey};
 use super::threads::{Call, Thread, Threads};
 use crate::intervals::Interval;
+use crate::why::cause::Cause;
+use crate::why::process::gather::{Op, OpClass};
+use crate::why::process::places::{Name, PlaceKey};
+use crate::why::process::tree::Blame;
 
 /// The longest that an idle device takes to start a queued op. An op that waits longer is held back
 /// by something.
-const MAX_LATENCY_NS: i64 = 50_000;
+pub const MAX_LATENCY_NS: i64 = 50_000;
 /// A host that launches at least this often does little else.
-const MAX_LAUNCH_PERIOD_NS: i64 = 200_000;
+pub const MAX_LAUNCH_PERIOD_NS: i64 = 200_000;
 /// The most by which the host's clock and the device's may disagree.
 const SKEW_NS: i64 = 5_000;
 /// The host's work after a sync is charged to the sync for as long as the sync blocked, within
@@ -74,32 +74,15 @@ impl From<Blame> for Verdict {
 
 /// Names what the host is doing, for a process that has no device.
 pub fn blame_host(threads: &Threads) -> Blame {
-    let thread = threads.to_blame([]);
-    activity(threads, thread).unwrap_or_else(|| match thread.and_then(Thread::context) {
-        Some(context) if context.is_waiting => (Cause::Waiting, context.place_key),
-        _ => busy(thread),
-    })
+    busy(threads.blame(threads.to_blame([])))
 }
 
-/// Returns what the thread is in, if that is a cause by itself. A garbage collection on any thread
-/// stops this one too, so it comes first.
-fn activity(threads: &Threads, thread: Option<&Thread>) -> Option<Blame> {
-    match thread.and_then(|thread| thread.context()?.activity) {
-        // A collection within these is their doing, and no setting of the user's would avoid it.
-        Some(blame @ (Cause::Compilation | Cause::StartUp, _)) => Some(blame),
-        other => threads
-            .collection()
-            .map(|place_key| (Cause::GarbageCollection, place_key))
-            .or(other),
+/// Whether a sync is to blame depends on the device, so the host's own account never says so.
+fn busy((cause, place_key): Blame) -> Blame {
+    match cause {
+        Cause::BlockingSync => (Cause::HostBusy, place_key),
+        _ => (cause, place_key),
     }
-}
-
-/// Blames the code that the thread is running.
-fn busy(thread: Option<&Thread>) -> Blame {
-    let context = thread.and_then(Thread::context);
-    context.map_or((Cause::Unknown, Name::NOTHING_RECORDED.into()), |context| {
-        (Cause::HostBusy, context.place_key)
-    })
 }
 
 impl OpenGap {
@@ -159,8 +142,9 @@ impl OpenGap {
         }
 
         // 2. Is the host in something that is a cause by itself?
-        if let Some(blame) = activity(threads, suspect) {
-            return blame.into();
+        let host = busy(threads.blame(suspect));
+        if !matches!(host.0, Cause::HostBusy | Cause::Unknown | Cause::Waiting) {
+            return host.into();
         }
 
         // 3. Was the op launched in time? A copy to the host may be, and still block its thread.
@@ -170,7 +154,7 @@ impl OpenGap {
             .is_some_and(|launch| launch.time_ns <= before.end_ns)
             && self.queued_ns.is_some()
             && is_short;
-        if was_queued_in_time && after.class != OpClass::CopyToHost {
+        if was_queued_in_time && !after.class.is_copy_to_host() {
             return self.blame_device(Cause::LaunchBound).into();
         }
 
@@ -188,22 +172,20 @@ impl OpenGap {
             return if suspect.is_none() || is_short {
                 (Cause::Unknown, Name::NO_LAUNCH.into()).into()
             } else {
-                busy(suspect).into()
+                host.into()
             };
         }
         let launched_ns = before.launch.map_or(before.end_ns, |launch| launch.time_ns);
         let free_since_ns = sync.map_or(launched_ns, |sync| sync.end_ns.max(launched_ns));
         if after.start_ns - free_since_ns > MAX_LAUNCH_PERIOD_NS && !was_queued_in_time {
-            return busy(suspect).into();
+            return host.into();
         }
         match *lead {
             Some(lead) => Verdict {
                 blame: (Cause::BlockingSync, lead.place_key),
                 expires_ns: Some(now_ns + lead.left_ns),
             },
-            None if after.class == OpClass::CopyToHost => {
-                (Cause::BlockingSync, after.place_key).into()
-            }
+            None if after.class.is_copy_to_host() => (Cause::BlockingSync, after.place_key).into(),
             None => (Cause::LaunchBound, after.place_key).into(),
         }
     }
@@ -254,7 +236,7 @@ impl OpenGap {
         // The lead shrinks as time passes. Adding that time back gives its size at the sync's end.
         let lost_ns = lead.map_or(0, |lead| lead.left_ns + (now_ns - sync.end_ns).max(0));
         let refilled_ns = sync.end_ns + lost_ns.clamp(MIN_REFILL_NS, MAX_REFILL_NS);
-        let function = suspect.and_then(|thread| thread.context()?.users_function);
+        let function = suspect.and_then(Thread::users_function);
         let is_own_work = function.is_some_and(|Interval { start_ns, end_ns }| {
             start_ns >= sync.end_ns && end_ns.min(after.start_ns) - start_ns > MAX_LAUNCH_PERIOD_NS
         });
@@ -269,7 +251,7 @@ impl OpenGap {
     fn sync_on(&self, thread: &Thread) -> Option<Call> {
         let Gap { before, after, .. } = self.gap;
         let waits_for = |call: &Call, op: &Op| {
-            call.is_launch_of(op) && (op.class == OpClass::CopyToHost || op.end_ns <= call.end_ns)
+            call.is_launch_of(op) && (op.class.is_copy_to_host() || op.end_ns <= call.end_ns)
         };
         let copy = thread
             .last_copy

@@ -1,0 +1,307 @@
+//! Picks the topics that are large enough to be worth a replay, and says what mending each removes.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::profile::{Awaited, OpSums, Profile};
+use super::topics::{Topic, Topics};
+use crate::why::StepTimes;
+use crate::why::cause::Cause;
+use crate::why::process::gather::OpClass;
+use crate::why::process::tree::{Kind, NodeId};
+use crate::why::program::walk::{Activity, ThreadId, Walk};
+use crate::why::program::{Model, Phase};
+use crate::why::replay::{COLUMNS, Edits, Row};
+
+/// Each candidate has two columns of the replay: the expected mend, and another that gives a range.
+const MAX_CANDIDATES: usize = (COLUMNS - 1) / 2;
+/// No one cause may crowd out the others with its functions or kernels.
+const MAX_OF_ONE_CAUSE: usize = 4;
+/// A topic with less than one part in this many of the time is no candidate, unless it is rare.
+const NEGLIGIBLE_PARTS: i64 = 100;
+/// A topic explains the slow steps if it has one part in this many of what they take beyond usual.
+const RARE_PARTS: i64 = 10;
+/// A smaller copy is over before the link's speed matters. It is part of a sync or a launch.
+const MIN_COPY_BYTES: u64 = 32 << 10;
+
+/// All the time of one topic.
+#[derive(Default)]
+pub struct Sums {
+    pub time_ns: i64,
+    pub nodes: FxHashMap<NodeId, i64>,
+    /// The time that each thread spent, or for ops each rank.
+    pub threads: BTreeMap<ThreadId, i64>,
+    /// The threads that those waited for.
+    pub awaited: BTreeMap<ThreadId, i64>,
+    slow_ns: i64,
+    /// The time within each of the slowest steps.
+    pub slow_steps: BTreeMap<u32, i64>,
+    pub ops: OpSums,
+}
+
+impl Sums {
+    fn add(&mut self, thread: ThreadId, node: NodeId, phase: Phase, time_ns: i64) {
+        self.time_ns = self.time_ns.saturating_add(time_ns);
+        *self.nodes.entry(node).or_default() += time_ns;
+        *self.threads.entry(thread).or_default() += time_ns;
+        if let Phase::Slow(number) = phase {
+            self.slow_ns += time_ns;
+            if let Some(number) = number {
+                *self.slow_steps.entry(number).or_default() += time_ns;
+            }
+        }
+    }
+
+    /// Returns the share of the time that is at nodes which pass a test.
+    pub fn share_where(&self, test: impl Fn(NodeId) -> bool) -> f64 {
+        let passing = self.nodes.iter().filter(|(node, _)| test(**node));
+        passing.map(|(_, time_ns)| *time_ns as f64).sum::<f64>() / self.time_ns.max(1) as f64
+    }
+}
+
+/// The time of the threads that can hold the program up, by topic.
+#[derive(Default)]
+pub struct Ledger {
+    pub topics: BTreeMap<Topic, Sums>,
+    /// What the workers of the program's loaders do, when they are not idle.
+    pub loaders: BTreeMap<Topic, Sums>,
+    /// The time in which the threads that hold the program up were on a core.
+    pub running_ns: i64,
+}
+
+impl Ledger {
+    pub fn of(profile: &Profile, awaited: &Awaited, topics: &Topics, walk: &Walk) -> Self {
+        let model = walk.model;
+        let ranks: FxHashMap<_, _> = walk
+            .program
+            .iter()
+            .map(|track| track.process)
+            .zip(0..)
+            .collect();
+        let mut ledger = Self::default();
+        for (entry, time_ns) in &profile.times {
+            let context = &model.tree[entry.activity.own.node].context;
+            let is_loader = awaited.loaders.contains(&entry.thread);
+            if !is_loader && !awaited.threads.contains(&entry.thread) {
+                continue;
+            }
+            if context.wait.is_none() {
+                ledger.running_ns = ledger.running_ns.saturating_add(*time_ns);
+            }
+            // The thread that is waited for has its own entries, and other waits hold nobody up.
+            let is_explained = entry
+                .awaited
+                .is_some_and(|thread| awaited.recorded.contains(&thread));
+            let is_idle = !walk.is_programs(entry.thread) && entry.awaited.is_none();
+            if context.cause() == Cause::Waiting
+                && !entry.activity.own.is_launching
+                && !walk.serves_requests
+                && (is_explained || is_idle)
+            {
+                continue;
+            }
+            let book = if is_loader {
+                &mut ledger.loaders
+            } else {
+                &mut ledger.topics
+            };
+            for piece in topics.pieces(entry.activity) {
+                let sums = book.entry(piece.topic).or_default();
+                let time_ns = (*time_ns as f64 * piece.share) as i64;
+                sums.add(entry.thread, piece.node, entry.phase, time_ns);
+                if let Some(thread) = entry.awaited {
+                    *sums.awaited.entry(thread).or_default() += time_ns;
+                }
+            }
+        }
+        for ((process, node), ops) in &profile.ops {
+            let sums = ledger.topics.entry(topics.of_op(*node)).or_default();
+            sums.add(
+                ranks.get(process).copied().unwrap_or(0),
+                *node,
+                Phase::Usual,
+                ops.time_ns,
+            );
+            sums.ops.add(*ops);
+        }
+        ledger
+    }
+}
+
+pub struct Candidate<'a> {
+    pub topic: Topic,
+    pub sums: &'a Sums,
+    /// If it explains the slow steps, the time that it takes in them beyond its usual.
+    pub rare_ns: Option<i64>,
+    /// For a copy from or to pageable memory, the bytes a second that pinned memory would give.
+    pub pinned_rate: Option<f64>,
+    /// The shares of its time that the expected mend and the other one remove.
+    strengths: [f64; 2],
+}
+
+impl Candidate<'_> {
+    /// Whether the mend is only to make the slow steps like the others, since the work is needed.
+    pub fn is_only_in_slow_steps(&self) -> bool {
+        self.rare_ns.is_some_and(|rare_ns| {
+            self.topic.cause == Cause::HostBusy && rare_ns >= self.sums.time_ns / 4
+        })
+    }
+}
+
+pub struct Candidates<'a> {
+    pub list: Vec<Candidate<'a>>,
+    topics: &'a Topics<'a>,
+}
+
+/// Returns the columns of the replay that a candidate has.
+pub fn columns(index: usize) -> [usize; 2] {
+    [1 + 2 * index, 2 + 2 * index]
+}
+
+impl<'a> Candidates<'a> {
+    pub fn pick(
+        ledger: &'a Ledger,
+        profile: &Profile,
+        topics: &'a Topics,
+        model: &Model,
+        steps: Option<&StepTimes>,
+        link_rate: f64,
+    ) -> Self {
+        let beyond_usual = |all_ns: i64, slow_ns: i64| {
+            let steps = steps.filter(|steps| steps.slow > 0 && steps.steady > steps.slow)?;
+            let usual_ns = (all_ns - slow_ns) as f64 / (steps.steady - steps.slow) as f64;
+            Some(slow_ns - (usual_ns * steps.slow as f64) as i64)
+        };
+        let all_rare_ns =
+            beyond_usual(profile.whole_ns, profile.slow_ns).filter(|rare_ns| *rare_ns > 0);
+        let is_pageable = |node: NodeId| {
+            matches!(
+                model.tree[node].frame.kind,
+                Kind::Op(OpClass::Copy {
+                    is_pageable: Some(true),
+                    ..
+                })
+            )
+        };
+        let mut list: Vec<_> = ledger
+            .topics
+            .iter()
+            .filter_map(|(topic, sums)| {
+                let rare_ns = beyond_usual(sums.time_ns, sums.slow_ns).filter(|rare_ns| {
+                    all_rare_ns.is_some_and(|all_ns| *rare_ns >= all_ns / RARE_PARTS)
+                });
+                let is_small_copy = topic.cause == Cause::ExposedCopy
+                    && (1..MIN_COPY_BYTES)
+                        .contains(&sums.ops.bytes.div_ceil(sums.ops.count.max(1)));
+                let is_large = sums.time_ns >= (profile.whole_ns / NEGLIGIBLE_PARTS).max(1);
+                // A sync that returns at once may still cost the host its lead.
+                let matters = is_large || rare_ns.is_some() || topic.cause == Cause::BlockingSync;
+                (matters && !is_small_copy).then(|| Candidate {
+                    topic: *topic,
+                    sums,
+                    rare_ns,
+                    pinned_rate: (sums.ops.bytes > 0 && sums.share_where(is_pageable) > 0.5)
+                        .then_some(link_rate),
+                    strengths: [1.0, 1.0],
+                })
+            })
+            .collect();
+        list.sort_by_key(|candidate| Reverse(candidate.sums.time_ns));
+        let mut seen = FxHashMap::<Cause, usize>::default();
+        list.retain(|candidate| {
+            let seen = seen.entry(candidate.topic.cause).or_default();
+            *seen += 1;
+            *seen
+                <= if candidate.topic.cause == Cause::DeviceWork {
+                    1
+                } else {
+                    MAX_OF_ONE_CAUSE
+                }
+                || candidate.rare_ns.is_some()
+        });
+        list.truncate(MAX_CANDIDATES);
+        for candidate in &mut list {
+            candidate.strengths = strengths(candidate, profile.whole_ns);
+        }
+        Self { list, topics }
+    }
+
+    fn add_to(&self, row: &mut Row, topic: Topic, share: f64, is_slow_step: bool) {
+        let Some(index) = self
+            .list
+            .iter()
+            .position(|candidate| candidate.topic == topic)
+        else {
+            return;
+        };
+        let candidate = &self.list[index];
+        if is_slow_step || !candidate.is_only_in_slow_steps() {
+            for (column, strength) in columns(index).into_iter().zip(candidate.strengths) {
+                row.0[column] += share * strength;
+            }
+        }
+    }
+}
+
+/// Waste is expected to go altogether, and at worst most of it does. Work is at worst halved. A copy
+/// is expected to run at the speed of pinned memory if it does not yet, and at best to be hidden too.
+fn strengths(candidate: &Candidate, whole_ns: i64) -> [f64; 2] {
+    let Sums {
+        time_ns,
+        slow_ns,
+        ops,
+        threads,
+        ..
+    } = candidate.sums;
+    match candidate.topic.cause {
+        Cause::ExposedCopy => {
+            let time_ns = *time_ns as f64;
+            let rest_ns = (whole_ns as f64 * threads.len() as f64 - time_ns).max(0.0);
+            match candidate.pinned_rate {
+                Some(rate) => {
+                    let pinned_ns = (ops.bytes as f64 / rate * 1e9).min(time_ns);
+                    [pinned_ns, (pinned_ns - rest_ns).max(0.0)]
+                        .map(|left_ns| 1.0 - left_ns / time_ns)
+                }
+                None => [1.0, 0.7].map(|part| part * (rest_ns / time_ns).min(1.0)),
+            }
+        }
+        Cause::HostBusy if candidate.is_only_in_slow_steps() => {
+            let beyond_usual = candidate.rare_ns.unwrap_or(0) as f64 / *slow_ns as f64;
+            [beyond_usual, beyond_usual / 2.0]
+        }
+        Cause::HostBusy | Cause::LaunchBound | Cause::DeviceWork | Cause::WaitingForRank => {
+            [1.0, 0.5]
+        }
+        _ => [1.0, 0.85],
+    }
+}
+
+impl Edits for Candidates<'_> {
+    fn of_host(&self, activity: Activity, is_slow_step: bool) -> Row {
+        let mut row = Row::default();
+        for piece in self.topics.pieces(activity) {
+            self.add_to(&mut row, piece.topic, piece.share, is_slow_step);
+        }
+        // Whatever shortens the holder's work also shortens the wait for it.
+        let mut holders = Row::default();
+        let behind = activity.behind.map(|own| Activity { own, behind: None });
+        for piece in behind
+            .into_iter()
+            .flat_map(|behind| self.topics.pieces(behind))
+        {
+            self.add_to(&mut holders, piece.topic, piece.share, is_slow_step);
+        }
+        Row(std::array::from_fn(|column| {
+            row.0[column].max(holders.0[column])
+        }))
+    }
+
+    fn of_op(&self, op: NodeId) -> Row {
+        let mut row = Row::default();
+        self.add_to(&mut row, self.topics.of_op(op), 1.0, true);
+        row
+    }
+}

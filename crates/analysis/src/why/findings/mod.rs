@@ -1,0 +1,91 @@
+//! Says what to change, and what that would gain.
+//!
+//! A first walk through the model gives a `profile` of the steady steps, which `topics` divides into
+//! things that the user could change. The largest are `candidates`, and a second walk replays the
+//! steps without each. So a topic that is large but holds nobody up gains nothing, and is dropped.
+//! `ranking` orders the rest, `place` finds the function and line of each, and `advice` the words.
+
+mod advice;
+mod candidates;
+mod imbalance;
+mod place;
+mod profile;
+mod ranking;
+mod topics;
+
+use std::io;
+
+use lanescope_knowledge::devices::pinned_bytes_per_second;
+use lanescope_model::ProcessId;
+use lanescope_store::Trace;
+
+use self::advice::Adviser;
+use self::candidates::{Candidates, Ledger};
+use self::imbalance::Jobs;
+use self::profile::Profile;
+use self::topics::Topics;
+use super::program::walk::Walk;
+use super::program::{Model, Track};
+use super::replay::Replay;
+use super::{DeviceIdle, Finding};
+use crate::compilations::Compiled;
+
+/// What other analyses know, with which advice can be more specific.
+pub struct Background<'a> {
+    pub devices: &'a [DeviceIdle],
+    pub compiled: &'a [Compiled],
+}
+
+pub fn find(
+    model: &Model,
+    trace: &Trace,
+    program: &[&Track],
+    background: &Background,
+) -> io::Result<Vec<Finding>> {
+    let Some(first) = program.first() else {
+        return Ok(Vec::new());
+    };
+    let steps = first.steps.as_ref().map(|steps| &steps.times);
+    let mut profile = Profile::default();
+    let walk = Walk::run(model, trace, program, &mut profile)?;
+    let awaited = profile.awaited(model, program.len());
+    let topics = Topics::new(model, program, &profile);
+    let ledger = Ledger::of(&profile, &awaited, &topics, &walk);
+    let device_name = background
+        .devices
+        .iter()
+        .find_map(|device| device.name.as_deref());
+    let link_rate = pinned_bytes_per_second(device_name.unwrap_or_default());
+    let candidates = Candidates::pick(&ledger, &profile, &topics, model, steps, link_rate);
+
+    let jobs = Jobs::new(ranking::jobs(&candidates, &walk), &topics);
+    let mut listeners = (Replay::new(&candidates), jobs);
+    Walk::run(model, trace, program, &mut listeners)?;
+    let (replay, jobs) = listeners;
+    let outcome = replay.finish();
+
+    let facts = ranking::Facts {
+        walk: &walk,
+        profile: &profile,
+        ledger: &ledger,
+        outcome: &outcome,
+        cores: cores_of(trace, program),
+    };
+    let adviser = Adviser {
+        facts: &facts,
+        topics: &topics,
+        background,
+        steps,
+    };
+    let verdicts = ranking::rank(&facts, &candidates, &jobs.list);
+    let findings = verdicts
+        .iter()
+        .filter_map(|verdict| adviser.finding(verdict).transpose());
+    findings.collect()
+}
+
+/// Returns the number of cores that the program may use, if it is one process that knows.
+fn cores_of(trace: &Trace, program: &[&Track]) -> Option<f64> {
+    let process: ProcessId = program.first().filter(|_| program.len() == 1)?.process;
+    trace.process(process).cores.map(f64::from)
+}

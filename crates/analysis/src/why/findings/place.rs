@@ -1,0 +1,173 @@
+//! Names the function to change and the user's line, for time that is spread over many stacks.
+
+use std::cmp::Reverse;
+use std::io;
+
+use lanescope_model::SpanKind;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::why::Place;
+use crate::why::cause::Cause;
+use crate::why::process::places::{Line, PlaceKey};
+use crate::why::process::tree::{Function, Kind, NodeId};
+use crate::why::program::Model;
+
+/// A function really holds the time if it has this share of it.
+const HOLDS: f64 = 0.6;
+
+/// The time at each node.
+pub type Nodes = FxHashMap<NodeId, i64>;
+
+pub struct Spot {
+    pub place: Place,
+    /// The stack down to that function, from the outermost.
+    pub path: Vec<String>,
+    /// The node that has the most time.
+    pub heaviest: NodeId,
+}
+
+/// Returns the key with the largest sum. Ties go to the least key, so that answers do not vary.
+pub fn heaviest<K: Copy + Ord + std::hash::Hash>(
+    times: impl IntoIterator<Item = (K, i64)>,
+) -> Option<K> {
+    let mut sums = FxHashMap::<K, i64>::default();
+    for (key, time_ns) in times {
+        let sum = sums.entry(key).or_default();
+        *sum = sum.saturating_add(time_ns);
+    }
+    let best = sums
+        .into_iter()
+        .max_by_key(|(key, time_ns)| (*time_ns, Reverse(*key)));
+    best.map(|(key, _)| key)
+}
+
+impl Spot {
+    pub fn of(model: &Model, nodes: &Nodes, cause: Cause) -> io::Result<Option<Self>> {
+        let tree = &model.tree;
+        let all = || nodes.iter().map(|(node, time_ns)| (*node, *time_ns));
+        let Some(heaviest_node) = heaviest(all()) else {
+            return Ok(None);
+        };
+        let is_users = |node: &NodeId| tree[*node].frame.is_users_function();
+        let has_cause = |node: &NodeId| {
+            tree[*node]
+                .context
+                .activity
+                .is_some_and(|(own, _)| own == cause)
+        };
+        let by_stack = |pick: &dyn Fn(NodeId) -> Option<NodeId>| {
+            let picked: Vec<_> = all()
+                .filter_map(|(node, time_ns)| Some((pick(node)?, time_ns)))
+                .collect();
+            let function_of = |node: NodeId| tree[node].frame.function();
+            let function = heaviest(
+                picked
+                    .iter()
+                    .map(|(node, time_ns)| (function_of(*node), *time_ns)),
+            )?;
+            heaviest(
+                picked
+                    .into_iter()
+                    .filter(|(node, _)| function_of(*node) == function),
+            )
+        };
+        let feature = || by_stack(&|node| tree.stack(node).take_while(has_cause).last());
+        let users_function = || by_stack(&|node| tree.stack(node).find(is_users));
+        let node = match cause {
+            Cause::HostBusy | Cause::ExposedCopy | Cause::DeviceWork => None,
+            // A tracing compiler calls the function that it compiles.
+            Cause::Compilation => by_stack(&|node| {
+                tree.stack(node)
+                    .take_while(has_cause)
+                    .filter(is_users)
+                    .last()
+            })
+            .or_else(feature),
+            Cause::Checkpointing | Cause::WaitingForRank | Cause::Allocation | Cause::StartUp => {
+                feature()
+            }
+            Cause::DataLoading => {
+                let is_loading = |node: &NodeId| has_cause(node) || !has_cause(&heaviest_node);
+                by_stack(&|node| tree.stack(node).take_while(is_loading).find(is_users))
+                    .or_else(feature)
+            }
+            Cause::LaunchBound => None,
+            _ => users_function(),
+        };
+        let node = node
+            .or_else(|| holder_of(model, nodes))
+            .unwrap_or(heaviest_node);
+
+        // The user's function that a compiler calls is not what sets the compiler off.
+        let function = tree[node].frame.function();
+        let within = all().filter(|(inner, _)| {
+            cause == Cause::Compilation
+                || tree
+                    .stack(*inner)
+                    .any(|outer| tree[outer].frame.function() == function)
+        });
+        let within: Vec<_> = within.collect();
+        let lines = within
+            .iter()
+            .filter_map(|(node, time_ns)| Some((line_at(model, *node)?, *time_ns)));
+        let line = heaviest(lines)
+            .or_else(|| {
+                tree.stack(node)
+                    .find_map(|outer| tree[outer].frame.line.filter(|line| line.is_users()))
+            })
+            .or_else(|| {
+                tree[tree.stack(node).find(is_users)?]
+                    .frame
+                    .definition
+                    .map(Line::without_number)
+            })
+            .or_else(|| tree[node].frame.definition.map(Line::without_number));
+        let name = tree[node].frame.name;
+        let path = tree
+            .stack(node)
+            .map(|node| model.places.text(tree[node].frame.name));
+        let mut path = path.collect::<io::Result<Vec<_>>>()?;
+        path.reverse();
+        Ok(Some(Self {
+            place: model.places.place(PlaceKey { name, line })?,
+            path,
+            heaviest: heaviest_node,
+        }))
+    }
+}
+
+/// Returns the user's line that runs while a thread stands at `node`. Where no call tells it,
+/// samples may have found the function on one line more than on others.
+fn line_at(model: &Model, node: NodeId) -> Option<Line> {
+    let tree = &model.tree;
+    tree[node].context.users_line.or_else(|| {
+        let mut frames = tree.stack(node).map(|node| &tree[node].frame);
+        let function = frames.find(|frame| frame.is_users_function())?;
+        model.hottest_line(function.name, function.definition?.file())
+    })
+}
+
+/// Descends to the innermost function, marker, operator or op that still holds most of the time.
+fn holder_of(model: &Model, nodes: &Nodes) -> Option<NodeId> {
+    let tree = &model.tree;
+    let mut totals = FxHashMap::<Function, f64>::default();
+    let mut seen = FxHashSet::default();
+    for (node, time_ns) in nodes {
+        seen.clear();
+        for function in tree.stack(*node).map(|node| tree[node].frame.function()) {
+            if seen.insert(function) {
+                *totals.entry(function).or_default() += *time_ns as f64;
+            }
+        }
+    }
+    let least_ns = HOLDS * nodes.values().map(|time_ns| *time_ns as f64).sum::<f64>();
+    let holds = |node: &NodeId| {
+        let frame = &tree[*node].frame;
+        let is_call = matches!(frame.kind, Kind::Wait(_) | Kind::Span(SpanKind::Api));
+        totals[&frame.function()] >= least_ns && (!is_call || tree[*node].depth == 1)
+    };
+    let innermost = nodes
+        .iter()
+        .filter_map(|(node, time_ns)| Some((tree.stack(*node).find(holds)?, *time_ns)));
+    heaviest(innermost)
+}

@@ -1,0 +1,8 @@
+//! Builds the model of one process: the timeline of each thread over a tree of calls, and its steps.
+
+pub mod gather;
+pub mod places;
+mod samples;
+pub mod steps;
+pub mod timeline;
+pub mod tree;

@@ -1,0 +1,143 @@
+//! The model of a whole trace: one tree of calls, and for each process a track of changes over it.
+//!
+//! A track is a process's timeline without the functions that take a negligible time. It lies in a
+//! temporary file, so the model can be walked again and again in bounded memory.
+
+mod import;
+pub mod members;
+mod track;
+pub mod walk;
+
+use std::io;
+
+use lanescope_model::{Process, Step};
+use lanescope_spill::{List, Spool};
+use rustc_hash::FxHashMap;
+
+use self::import::Importer;
+pub use self::track::{Change, Phase, Source, Track};
+use super::process::places::{Line, Name, Places};
+use super::process::timeline::SampledLines;
+use super::process::tree::{Kind, NodeId, Tree};
+use super::ranks::{Attendance, Meetings};
+
+#[derive(Default)]
+pub struct Model {
+    pub tree: Tree,
+    pub places: Places,
+    sampled_lines: SampledLines,
+    /// The processes that did anything, in order of their ids once the model is finished.
+    pub tracks: Vec<Track>,
+    /// The first is this model's own, and the others are of those that it has absorbed.
+    files: Vec<TrackFile>,
+    attendances: List<Attendance>,
+    /// The line with the most samples, by the name and file of its function.
+    hottest_lines: FxHashMap<(Name, Name), Line>,
+    /// How the self time of a node divides among its brief calls, where it has any.
+    brief_shares: FxHashMap<NodeId, Vec<(NodeId, f64)>>,
+}
+
+#[derive(Default)]
+struct TrackFile {
+    spool: Spool,
+    /// The node in this model of each that the file names. It is empty if they are the same.
+    nodes: Vec<NodeId>,
+}
+
+impl Model {
+    pub fn add_process(&mut self, source: &Source, process: &Process) -> io::Result<()> {
+        if self.files.is_empty() {
+            self.files.push(TrackFile::default());
+        }
+        let track = Track::write(self, source, process)?;
+        self.tracks.extend(track);
+        self.places.flush()
+    }
+
+    /// Takes over the processes of another model, without copying their tracks.
+    pub fn absorb(&mut self, other: Self) -> io::Result<()> {
+        let mut importer = Importer::new(&other.tree, &other.places);
+        let mut nodes = Vec::with_capacity(other.tree.len());
+        for id in other.tree.ids() {
+            let node = importer.node(self, id)?;
+            importer.add_times(self, id, node);
+            nodes.push(node);
+        }
+        importer.add_lines(self, &other.sampled_lines)?;
+        let first_file = self.files.len();
+        for mut track in other.tracks {
+            track.file += first_file;
+            if let Some(steps) = &mut track.steps {
+                steps
+                    .anchors
+                    .iter_mut()
+                    .for_each(|node| *node = nodes[node.index()]);
+            }
+            self.tracks.push(track);
+        }
+        for mut file in other.files {
+            file.nodes = match file.nodes.is_empty() {
+                true => nodes.clone(),
+                false => file.nodes.iter().map(|node| nodes[node.index()]).collect(),
+            };
+            self.files.push(file);
+        }
+        self.places.flush()
+    }
+
+    /// Adds what the ranks waited for, after the last process.
+    pub fn finish(&mut self, meetings: Meetings) -> io::Result<()> {
+        self.tracks.sort_by_key(|track| track.process);
+        meetings.rows.drain(|row| self.attendances.push(row))?;
+        let mut lines: Vec<_> = self.sampled_lines.iter().collect();
+        lines.sort_by_key(|((_, line), count)| (**count, *line));
+        let lines = lines
+            .into_iter()
+            .map(|((function, line), _)| ((*function, line.file()), *line));
+        self.hottest_lines = lines.collect();
+        let is_brief = |node: &NodeId| self.tree[*node].frame.kind == Kind::Brief;
+        for brief in self.tree.ids().filter(is_brief) {
+            if let Some(host) = self.tree.stack(brief).find(|node| !is_brief(node)) {
+                let share = self.tree[brief].self_ns as f64 / self.tree[host].self_ns.max(1) as f64;
+                self.brief_shares
+                    .entry(host)
+                    .or_default()
+                    .push((brief, share));
+            }
+        }
+        for (host, shares) in &mut self.brief_shares {
+            let sum: f64 = shares.iter().map(|(_, share)| share).sum();
+            shares
+                .iter_mut()
+                .for_each(|(_, share)| *share /= sum.max(1.0));
+            shares.push((*host, (1.0 - sum).max(0.0)));
+        }
+        Ok(())
+    }
+
+    /// Lists the nodes among which the self time of `node` divides, each with its share.
+    pub fn parts_of(&self, node: NodeId) -> impl Iterator<Item = (NodeId, f64)> {
+        let shares = self.brief_shares.get(&node);
+        let whole = shares.is_none().then_some((node, 1.0));
+        shares.into_iter().flatten().copied().chain(whole)
+    }
+
+    /// Returns the line on which samples found a function most often.
+    pub fn hottest_line(&self, function: Name, file: Name) -> Option<Line> {
+        self.hottest_lines.get(&(function, file)).copied()
+    }
+
+    /// Whether the trace tells which rank waited for which.
+    pub fn has_meetings(&self) -> bool {
+        !self.attendances.is_empty()
+    }
+
+    /// Lists the steps of one process.
+    pub fn steps_of(&self, track: &Track) -> io::Result<Vec<Step>> {
+        let mut steps = Vec::new();
+        for block in track.step_blocks() {
+            steps.extend(self.files[track.file].spool.read::<Step>(*block)?);
+        }
+        Ok(steps)
+    }
+}
