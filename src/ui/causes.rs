@@ -14,6 +14,7 @@ use super::{findings, last, source_line, trust};
 
 /// Rows under one part in this many of their whole are not worth a line.
 const NEGLIGIBLE_PARTS: i64 = 100;
+const WELL_FED_GAIN_PERCENT: f64 = 10.0;
 const PLACES_PER_CAUSE: usize = 3;
 
 /// Renders the output of `why`, with at most `top` findings, devices, processes and causes.
@@ -25,7 +26,7 @@ pub fn render(explanation: &Explanation, top: usize) -> String {
     parts.extend(
         worst_devices(explanation)
             .take(top)
-            .map(|idle| device(idle, top)),
+            .map(|idle| device(idle, explanation, top)),
     );
     let hosts = busiest_hosts(explanation);
     parts.extend(hosts.iter().take(top).map(|time| host(time, top)));
@@ -52,7 +53,9 @@ pub fn render(explanation: &Explanation, top: usize) -> String {
 /// Renders the first findings in a few lines, to lead a summary with.
 pub fn brief(explanation: &Explanation) -> String {
     let findings = findings::render(explanation, 3, 1);
-    let device = worst_devices(explanation).next().map(headline);
+    let device = worst_devices(explanation)
+        .next()
+        .map(|device| headline(device, explanation));
     [findings]
         .into_iter()
         .chain(device)
@@ -85,7 +88,13 @@ fn busiest_hosts(explanation: &Explanation) -> Vec<&HostTime> {
 }
 
 /// Says for how long a device was idle, and what puts that in doubt.
-fn headline(device: &DeviceIdle) -> String {
+fn headline(device: &DeviceIdle, explanation: &Explanation) -> String {
+    // A device that is kept busy with needless copies is not well fed in any useful sense.
+    let mut gains = explanation
+        .findings
+        .iter()
+        .filter_map(|finding| finding.gain_percent);
+    let can_gain = gains.any(|gain| gain > WELL_FED_GAIN_PERCENT);
     let DeviceIdle {
         steady_span_ns,
         steady_idle_ns,
@@ -111,7 +120,7 @@ fn headline(device: &DeviceIdle) -> String {
         }
         None => " of steady work".into(),
     };
-    let verdict = if device.well_fed {
+    let verdict = if device.well_fed && !can_gain {
         "was well fed: idle"
     } else {
         "was idle"
@@ -125,12 +134,12 @@ fn headline(device: &DeviceIdle) -> String {
     text + &trust::doubts(&device.doubts)
 }
 
-fn device(device: &DeviceIdle, top: usize) -> String {
+fn device(device: &DeviceIdle, explanation: &Explanation, top: usize) -> String {
     let (steady, unsteady): (Vec<_>, Vec<_>) = device
         .causes
         .iter()
         .partition(|charged| charged.cause.is_steady());
-    let mut text = headline(device);
+    let mut text = headline(device, explanation);
     if device.steady_idle_ns > 2 * (device.steady_span_ns / NEGLIGIBLE_PARTS) {
         text += &causes("idle", &steady, device.steady_idle_ns, top);
     }

@@ -37,7 +37,7 @@ impl Purpose {
     pub fn of(role: Role) -> Self {
         match role {
             Role::Import => Self::Import,
-            Role::Wait => Self::Idle,
+            Role::Wait | Role::WaitForProcess => Self::Idle,
             Role::Sync | Role::Collective | Role::CollectiveCall => Self::Synchronize,
             _ => Self::Work,
         }

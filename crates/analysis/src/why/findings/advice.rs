@@ -53,7 +53,7 @@ impl Adviser<'_> {
             (Cause::Imbalance, Cause::HostBusy) => Cause::Imbalance,
             (_, cause) => cause,
         };
-        let Some(mut spot) = Spot::of(self.model(), nodes, place_cause)? else {
+        let Some(mut spot) = Spot::of(self.model(), self.topics, nodes, place_cause)? else {
             return Ok(None);
         };
         let slow_steps = self.slow_steps(verdict);
@@ -64,7 +64,7 @@ impl Adviser<'_> {
         let sentences = [
             Some(seen),
             self.of_slow_steps(verdict, &slow_steps),
-            Some(self.remedy(verdict, &spot)?),
+            Some(self.remedy(verdict, &spot)?).filter(|_| loading.is_none()),
         ];
 
         let doubt = self.facts.outcome.doubt_of(verdict.gain);
@@ -259,7 +259,6 @@ impl Adviser<'_> {
             .candidate
             .is_some_and(|candidate| candidate.pinned_rate.is_some());
         Ok(match verdict.cause {
-            Cause::DataLoading if !self.facts.ledger.loaders.is_empty() => "Samples that are prepared ahead of time need neither.",
             Cause::HostBusy if !verdict.is_gain_known => "`lanescope predict` tells what a given speed-up would gain.",
             Cause::HostBusy => "Cache or vectorise it, do it less often, or do it beside the other work.",
             Cause::Waiting => "Record that too, to see where its time goes.",

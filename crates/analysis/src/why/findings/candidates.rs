@@ -21,7 +21,8 @@ const MAX_CANDIDATES: usize = (COLUMNS - 1) / 2;
 const MAX_OF_ONE_CAUSE: usize = 4;
 /// A topic with less than one part in this many of the time is no candidate, unless it is rare.
 const NEGLIGIBLE_PARTS: i64 = 100;
-/// A topic explains the slow steps if it has one part in this many of what they take beyond usual.
+/// A topic explains the slow steps if it has one part in this many of what they take beyond usual,
+/// and that is a good part of its own time. Steps of which over a third are slow are only uneven.
 const RARE_PARTS: i64 = 10;
 /// A smaller copy is over before the link's speed matters. It is part of a sync or a launch.
 const MIN_COPY_BYTES: u64 = 32 << 10;
@@ -117,14 +118,14 @@ impl Ledger {
             }
         }
         for ((process, node), ops) in &profile.ops {
-            let sums = ledger.topics.entry(topics.of_op(*node)).or_default();
-            sums.add(
-                ranks.get(process).copied().unwrap_or(0),
-                *node,
-                Phase::Usual,
-                ops.time_ns,
-            );
-            sums.ops.add(*ops);
+            let topic = topics.of_op(*node);
+            // The host's time within a checkpoint or a compilation already covers that of its ops.
+            if !matches!(topic.cause, Cause::Checkpointing | Cause::Compilation) {
+                let sums = ledger.topics.entry(topic).or_default();
+                let rank = ranks.get(process).copied().unwrap_or(0);
+                sums.add(rank, *node, Phase::Usual, ops.time_ns);
+                sums.ops.add(*ops);
+            }
         }
         ledger
     }
@@ -144,9 +145,7 @@ pub struct Candidate<'a> {
 impl Candidate<'_> {
     /// Whether the mend is only to make the slow steps like the others, since the work is needed.
     pub fn is_only_in_slow_steps(&self) -> bool {
-        self.rare_ns.is_some_and(|rare_ns| {
-            self.topic.cause == Cause::HostBusy && rare_ns >= self.sums.time_ns / 4
-        })
+        self.rare_ns.is_some() && self.topic.cause == Cause::HostBusy
     }
 }
 
@@ -170,7 +169,7 @@ impl<'a> Candidates<'a> {
         link_rate: f64,
     ) -> Self {
         let beyond_usual = |all_ns: i64, slow_ns: i64| {
-            let steps = steps.filter(|steps| steps.slow > 0 && steps.steady > steps.slow)?;
+            let steps = steps.filter(|steps| steps.slow > 0 && steps.slow <= steps.steady / 3)?;
             let usual_ns = (all_ns - slow_ns) as f64 / (steps.steady - steps.slow) as f64;
             Some(slow_ns - (usual_ns * steps.slow as f64) as i64)
         };
@@ -191,6 +190,7 @@ impl<'a> Candidates<'a> {
             .filter_map(|(topic, sums)| {
                 let rare_ns = beyond_usual(sums.time_ns, sums.slow_ns).filter(|rare_ns| {
                     all_rare_ns.is_some_and(|all_ns| *rare_ns >= all_ns / RARE_PARTS)
+                        && *rare_ns >= sums.time_ns / 4
                 });
                 let is_small_copy = topic.cause == Cause::ExposedCopy
                     && (1..MIN_COPY_BYTES)

@@ -6,6 +6,7 @@ use std::io;
 use lanescope_model::SpanKind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::topics::Topics;
 use crate::why::Place;
 use crate::why::cause::Cause;
 use crate::why::process::places::{Line, PlaceKey};
@@ -42,7 +43,12 @@ pub fn heaviest<K: Copy + Ord + std::hash::Hash>(
 }
 
 impl Spot {
-    pub fn of(model: &Model, nodes: &Nodes, cause: Cause) -> io::Result<Option<Self>> {
+    pub fn of(
+        model: &Model,
+        topics: &Topics,
+        nodes: &Nodes,
+        cause: Cause,
+    ) -> io::Result<Option<Self>> {
         let tree = &model.tree;
         let all = || nodes.iter().map(|(node, time_ns)| (*node, *time_ns));
         let Some(heaviest_node) = heaviest(all()) else {
@@ -72,9 +78,8 @@ impl Spot {
             )
         };
         let feature = || by_stack(&|node| tree.stack(node).take_while(has_cause).last());
-        let users_function = || by_stack(&|node| tree.stack(node).find(is_users));
         let node = match cause {
-            Cause::HostBusy | Cause::ExposedCopy | Cause::DeviceWork => None,
+            Cause::HostBusy | Cause::LaunchBound | Cause::ExposedCopy | Cause::DeviceWork => None,
             // A tracing compiler calls the function that it compiles.
             Cause::Compilation => by_stack(&|node| {
                 tree.stack(node)
@@ -91,8 +96,7 @@ impl Spot {
                 by_stack(&|node| tree.stack(node).take_while(is_loading).find(is_users))
                     .or_else(feature)
             }
-            Cause::LaunchBound => None,
-            _ => users_function(),
+            _ => by_stack(&|node| Some(waiter_of(model, topics.owning_node(node)))),
         };
         let node = node
             .or_else(|| holder_of(model, nodes))
@@ -136,38 +140,68 @@ impl Spot {
     }
 }
 
+/// Returns the function to name for a wait that `owner` owns: the user's that made the call, unless
+/// that is only a module's top level, from which a library's function is called.
+fn waiter_of(model: &Model, owner: NodeId) -> NodeId {
+    let tree = &model.tree;
+    let caller = tree[owner].parent;
+    let frame = &tree[owner].frame;
+    let is_callers = !frame.is_users_function()
+        && !caller.is_root()
+        && match frame.kind {
+            Kind::Wait(_) | Kind::Span(SpanKind::Api) => true,
+            Kind::Span(SpanKind::Marker) => false,
+            _ => tree[caller].frame.is_users_function() && tree[caller].depth > 1,
+        };
+    if is_callers { caller } else { owner }
+}
+
 /// Returns the user's line that runs while a thread stands at `node`. Where no call tells it,
 /// samples may have found the function on one line more than on others.
 fn line_at(model: &Model, node: NodeId) -> Option<Line> {
     let tree = &model.tree;
-    tree[node].context.users_line.or_else(|| {
+    let known = tree[node].context.users_line;
+    known.or_else(|| model.inferred_line(node)).or_else(|| {
         let mut frames = tree.stack(node).map(|node| &tree[node].frame);
         let function = frames.find(|frame| frame.is_users_function())?;
         model.hottest_line(function.name, function.definition?.file())
     })
 }
 
-/// Descends to the innermost function, marker, operator or op that still holds most of the time.
+/// Descends to the function, marker, operator or op that has the least time of those that still
+/// hold most of it. A wrapper that is entered at many depths has the time of its outermost call.
 fn holder_of(model: &Model, nodes: &Nodes) -> Option<NodeId> {
     let tree = &model.tree;
-    let mut totals = FxHashMap::<Function, f64>::default();
+    let can_hold = |node: &NodeId| {
+        let is_call = matches!(
+            tree[*node].frame.kind,
+            Kind::Wait(_) | Kind::Span(SpanKind::Api)
+        );
+        !is_call || tree[*node].depth == 1
+    };
+    // Each function has its time, and the least depth at which it is found.
+    let mut totals = FxHashMap::<Function, (i64, Reverse<u16>)>::default();
     let mut seen = FxHashSet::default();
     for (node, time_ns) in nodes {
         seen.clear();
-        for function in tree.stack(*node).map(|node| tree[node].frame.function()) {
+        for outer in tree.stack(*node).filter(can_hold) {
+            let function = tree[outer].frame.function();
+            let (total_ns, depth) = totals.entry(function).or_insert((0, Reverse(u16::MAX)));
+            *depth = Reverse(tree[outer].depth).max(*depth);
             if seen.insert(function) {
-                *totals.entry(function).or_default() += *time_ns as f64;
+                *total_ns = total_ns.saturating_add(*time_ns);
             }
         }
     }
     let least_ns = HOLDS * nodes.values().map(|time_ns| *time_ns as f64).sum::<f64>();
-    let holds = |node: &NodeId| {
-        let frame = &tree[*node].frame;
-        let is_call = matches!(frame.kind, Kind::Wait(_) | Kind::Span(SpanKind::Api));
-        totals[&frame.function()] >= least_ns && (!is_call || tree[*node].depth == 1)
-    };
-    let innermost = nodes
-        .iter()
-        .filter_map(|(node, time_ns)| Some((tree.stack(*node).find(holds)?, *time_ns)));
-    heaviest(innermost)
+    let holders = totals
+        .into_iter()
+        .filter(|(_, (total_ns, _))| *total_ns as f64 >= least_ns);
+    let (holder, _) = holders.min_by_key(|(function, total)| (*total, *function))?;
+    heaviest(nodes.iter().filter_map(|(node, time_ns)| {
+        let calls = tree
+            .stack(*node)
+            .filter(|outer| tree[*outer].frame.function() == holder);
+        Some((calls.last()?, *time_ns))
+    }))
 }

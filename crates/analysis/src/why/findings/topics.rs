@@ -105,7 +105,8 @@ impl<'a> Topics<'a> {
         }
     }
 
-    pub fn owner(&self, node: NodeId) -> Owner {
+    /// Returns the frame on the stack of `node` that owns its time.
+    pub fn owning_node(&self, node: NodeId) -> NodeId {
         let tree = &self.model.tree;
         let mut outermost = node;
         for outer in tree.stack(node) {
@@ -117,7 +118,11 @@ impl<'a> Topics<'a> {
                 break;
             }
         }
-        let frame = &tree[outermost].frame;
+        outermost
+    }
+
+    pub fn owner(&self, node: NodeId) -> Owner {
+        let frame = &self.model.tree[self.owning_node(node)].frame;
         Owner {
             function: frame.function(),
             line: frame.line.filter(|_| !frame.is_users_function()),
@@ -186,7 +191,9 @@ impl<'a> Topics<'a> {
             function: frame.function(),
             line: frame.line,
         };
+        let purpose = self.model.tree[node].context.cause();
         let (cause, owner) = match frame.kind {
+            _ if matches!(purpose, Cause::Checkpointing | Cause::Compilation) => (purpose, None),
             Kind::Op(OpClass::Communication) => (Cause::WaitingForRank, None),
             Kind::Op(OpClass::Copy { .. }) => (Cause::ExposedCopy, Some(own)),
             _ => (Cause::DeviceWork, Some(own)),

@@ -154,7 +154,12 @@ impl<'a> Threads<'a> {
     /// or else the main thread. If that one only waits for another thread, the one at work answers.
     pub fn to_blame(&self, suspects: impl IntoIterator<Item = u32>) -> Option<&Thread> {
         let mut tids = suspects.into_iter().chain([self.main]);
-        let first = tids.find_map(|tid| self.active(tid));
+        let mut first = tids.find_map(|tid| self.active(tid));
+        // A compiler's own threads try kernels out on behalf of the thread that called it.
+        let is_compiling = |thread: &&Thread| self.context(thread).cause() == Cause::Compilation;
+        if first.is_some_and(|thread| !self.context(thread).is_under_function) {
+            first = self.active(self.main).filter(is_compiling).or(first);
+        }
         let waits = |thread: &Thread| self.context(thread).cause() == Cause::Waiting;
         let mut thread = first;
         for _ in 0..MAX_HOPS {

@@ -31,6 +31,8 @@ pub struct Model {
     /// The first is this model's own, and the others are of those that it has absorbed.
     files: Vec<TrackFile>,
     attendances: List<Attendance>,
+    /// The user's line behind a call into a library, where only a launch within the call has it.
+    inferred_lines: FxHashMap<NodeId, Line>,
     /// The line with the most samples, by the name and file of its function.
     hottest_lines: FxHashMap<(Name, Name), Line>,
     /// How the self time of a node divides among its brief calls, where it has any.
@@ -95,6 +97,12 @@ impl Model {
             .into_iter()
             .map(|((function, line), _)| ((*function, line.file()), *line));
         self.hottest_lines = lines.collect();
+        for node in self.tree.ids() {
+            let line = self.tree[node].context.users_line;
+            if let Some((line, call)) = line.zip(self.call_into_library(node)) {
+                self.inferred_lines.entry(call).or_insert(line);
+            }
+        }
         let is_brief = |node: &NodeId| self.tree[*node].frame.kind == Kind::Brief;
         for brief in self.tree.ids().filter(is_brief) {
             if let Some(host) = self.tree.stack(brief).find(|node| !is_brief(node)) {
@@ -120,6 +128,22 @@ impl Model {
         let shares = self.brief_shares.get(&node);
         let whole = shares.is_none().then_some((node, 1.0));
         shares.into_iter().flatten().copied().chain(whole)
+    }
+
+    /// Returns the outermost frame below the user's innermost function on the stack of `node`.
+    fn call_into_library(&self, node: NodeId) -> Option<NodeId> {
+        let stack = self.tree.stack(node);
+        stack
+            .take_while(|node| !self.tree[*node].frame.is_users_function())
+            .last()
+    }
+
+    /// Returns the user's line behind a node in a library, for traces that have no lines of calls.
+    pub fn inferred_line(&self, node: NodeId) -> Option<Line> {
+        let call = self
+            .call_into_library(node)
+            .filter(|call| self.tree[*call].frame.is_function())?;
+        self.inferred_lines.get(&call).copied()
     }
 
     /// Returns the line on which samples found a function most often.
