@@ -73,7 +73,7 @@ const OTHERS: &[KnownFunction] = &[
     plain(WaitForProcess, "multiprocessing/process.py", &["join"]),
     plain(WaitForProcess, "joblib/parallel.py", &["_retrieve"]),
 
-    plain(Compilation, "jax/_src/interpreters/partial_eval.py", &["trace_to_jaxpr", "trace_to_jaxpr_dynamic"]),
+    plain(Compilation, "jax/_src/interpreters/partial_eval.py", &["trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache"]),
     plain(Compilation, "jax/_src/interpreters/pxla.py", &["compile"]),
     plain(Compilation, "jax/_src/pjit.py", &["_resolve_and_lower"]),
     plain(Compilation, "cupy/cuda/compiler.py", &["_compile_module_with_cache"]),
