@@ -1,0 +1,15 @@
+"""What the Python programs share: which twin to be, and how to report the mean step.
+
+No step calls into this module, so it gives the analysis no hint of where steps begin.
+"""
+
+import json
+import sys
+import time
+
+FIXED = "fixed" in sys.argv
+
+
+def report(started: float, steps: int) -> None:
+    """Prints the mean time of the steps since `started`, a reading of `time.perf_counter`."""
+    print(json.dumps({"ns": (time.perf_counter() - started) / steps * 1e9}), flush=True)
