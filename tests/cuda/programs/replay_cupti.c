@@ -50,6 +50,11 @@ int cuptiFinalize(void) {
 }
 
 __attribute__((weak)) int cuptiGetDeviceId(void *context, uint32_t *device) { return (void)context, *device = 0; }
+/* A stream's handle has its number above the low byte, which is 1 for a stream of another context. */
+int cuptiGetStreamIdEx(void *context, uintptr_t stream, uint8_t per_thread, uint32_t *id) {
+    if (context && (stream & 0xff)) return INVALID_PARAMETER;
+    return *id = stream ? stream >> 8 : per_thread ? 9 : 7, 0;
+}
 int cuptiGetGraphNodeId(uint64_t node, uint64_t *id) { return *id = node, 0; }
 int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) {
     return (void)handle, wanted[domain][id] = on, 0;
@@ -79,6 +84,10 @@ void replay_notify(uint32_t domain, uint32_t id, const void *data) {
     if (subscriber && wanted[domain][id]) subscriber(NULL, domain, id, data);
 }
 
+/* The parameters and the context of the calls that follow. A capture has neither. */
+static void *parameters, *current_context;
+void replay_parameters(void *words, void *context) { parameters = words, current_context = context; }
+
 static void call(uint32_t domain, uint32_t id, int site, uint32_t correlation, int result) {
     static uint64_t memos[4][2048];
     struct {
@@ -87,7 +96,7 @@ static void call(uint32_t domain, uint32_t id, int site, uint32_t correlation, i
         uint32_t context_id;
         uint64_t *memo;
         uint32_t correlation;
-    } data = {site, names[domain][id], NULL, &result, NULL, NULL, 1, &memos[domain][id], correlation};
+    } data = {site, names[domain][id], parameters, &result, NULL, current_context, 1, &memos[domain][id], correlation};
     is_at_exit_of_call = site;
     replay_notify(domain, id, &data);
     is_at_exit_of_call = 0;
