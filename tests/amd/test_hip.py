@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from support.edges import waits_by_op
 from support.harness import PYTHON, ROOT, TESTS, lanescope, line_of
 
 PROGRAMS = TESTS / "amd/programs"
@@ -144,3 +145,12 @@ def test_rccl_kernels_go_to_the_communicator_of_their_device_and_stream(record, 
 def test_the_doctor_finds_the_runtime_and_no_device():
     report = lanescope("doctor", env={"LD_LIBRARY_PATH": str(RUNTIME), "HIP_VISIBLE_DEVICES": "-1"}).stdout
     assert "HIP        limited  the runtime has no device" in report
+
+
+@pytest.mark.parametrize("has_sdk", [True, False])
+def test_waits_between_streams_need_the_sdk(record, mock_rocm, has_sdk):
+    run = record(PYTHON, PROGRAMS / "hip_ordering.py", mock_rocm[has_sdk])
+    by_stream = [("stream", "copy HtoD", KERNEL), ("sync", "copy HtoD", None), ("sync", KERNEL, None)]
+    assert waits_by_op(run) == by_stream * has_sdk + [("sync", KERNEL, None)]
+    # The runtime cannot be asked about this function's addresses.
+    assert run.column("SELECT pageable FROM device_ops WHERE kind = 'copy'") == [None]

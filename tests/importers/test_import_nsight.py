@@ -165,3 +165,81 @@ def test_other_databases_are_refused_and_views_never_run(tmp_path):
         f"CREATE TABLE StringIds (id, value); CREATE VIEW NVTX_EVENTS AS {endless}"
     )
     assert run.report()["spans"] == 0
+
+
+NAMES = ["cudaEventRecord", "cudaStreamWaitEvent", "cudaEventSynchronize", "cudaStreamSynchronize"]
+NAMES += ["cudaLaunchKernel", "Command buffer full", "nanosleep", "sem_wait", "pread64", "poll"]
+STRINGS = ["id INTEGER PRIMARY KEY, value", *enumerate(NAMES)]
+CALLS = "start, end, globalTid, correlationId, nameId"
+
+
+def test_syncs_events_and_a_full_queue_become_edges(tmp_path):
+    process = global_id(5)
+    calls = [(10 * at, 10 * at + 5, THREAD, at, name) for at, name in enumerate([0, 1, 0, 2, 3, 4], 1)]
+    run = write(
+        tmp_path / "report.sqlite",
+        StringIds=STRINGS,
+        CUPTI_ACTIVITY_KIND_RUNTIME=[CALLS, *calls],
+        CUPTI_ACTIVITY_KIND_CUDA_EVENT=[
+            "deviceId, streamId, correlationId, globalPid, eventId",
+            (0, 9, 3, process, 1),
+            (0, 7, 1, process, 1),
+        ],
+        CUPTI_ACTIVITY_KIND_SYNCHRONIZATION=[
+            f"{OP}, syncType, eventId",
+            (21, 22, 0, 8, 2, process, 2, 1),
+            (41, 42, 0, 2**32 - 1, 4, process, 1, 1),
+            (51, 52, 0, 8, 5, process, 3, 2**32 - 1),
+        ],
+        CUPTI_ACTIVITY_KIND_OVERHEAD=[
+            "start, end, globalTid, nameId",
+            (61, 64, THREAD, 5),
+            (62, 63, THREAD, 9),
+        ],
+        CUPTI_ACTIVITY_KIND_MEMCPY=[
+            f"{OP}, copyKind, srcKind, dstKind",
+            (70, 71, 0, 7, 6, process, 1, 0, 2),
+            (72, 73, 0, 7, 6, process, 2, 2, 1),
+            (74, 75, 0, 7, 6, process, 8, 2, 2),
+        ],
+    )
+    assert run.rows(
+        "SELECT kind, from_stream, from_ns, to_tid, to_stream, to_ns FROM edges ORDER BY to_ns"
+    ) == [
+        ("stream", 7, 10, None, 8, 20),
+        ("sync", 9, 30, 6, None, 45),
+        ("sync", 8, 50, 6, None, 55),
+        ("queue", None, 61, 6, None, 64),
+    ]
+    assert run.column("SELECT pageable FROM device_ops ORDER BY start_ns") == [1, 0, None]
+    assert run.losses() == []
+
+
+def test_blocking_calls_and_preemptions_become_waits(tmp_path):
+    blocking = [(10, 20, 6), (32, 38, 7), (50, 60, 8), (70, 80, 9), (90, 95, 7)]
+    switches = [
+        (11, 0, 2),
+        (19, 1, 0),
+        (55, 0, 1),
+        (65, 1, 0),
+        (82, 0, 1),
+        (86, 1, 0),
+        (91, 0, 0),
+        (94, 1, 0),
+    ]
+    run = write(
+        tmp_path / "report.sqlite",
+        StringIds=STRINGS,
+        CUPTI_ACTIVITY_KIND_RUNTIME=[CALLS, (30, 40, THREAD, 1, 3)],
+        OSRT_API=["start, end, nameId, globalTid", *[(*row, THREAD) for row in blocking]],
+        SCHED_EVENTS=["start, isSchedIn, threadState, globalTid", *[(*row, THREAD) for row in switches]],
+        ENUM_SAMPLING_THREAD_STATE=["id, name", (0, "Unknown"), (1, "Running"), (2, "Interruptible")],
+    )
+    assert run.rows("SELECT tid, kind, call, start_ns, end_ns FROM waits ORDER BY start_ns") == [
+        (6, "sleep", "nanosleep", 10, 20),
+        (6, "file", "pread64", 50, 60),
+        (6, "core", None, 60, 65),
+        (6, "core", None, 82, 86),
+        (6, "thread", "sem_wait", 90, 95),
+    ]
+    assert run.rows("SELECT code, count FROM losses") == [("not_read", 1)]

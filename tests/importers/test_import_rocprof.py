@@ -381,3 +381,27 @@ def test_public_traces_give_their_ops_span_idle_time_and_calls(name, figures):
     # The CSV files hold a thin sample of their recording, so few of the 181 launches have their kernel.
     expected = [("device_ops_missing", 178)] if name == "rocprofv3-csv" else []
     assert [(loss["code"], loss["count"]) for loss in report["losses"]] == expected
+
+
+def test_a_sync_in_the_json_names_its_stream(tmp_path):
+    document = results()
+    (process,) = document["rocprofiler-sdk-tool"]
+    process["strings"]["buffer_records"][0]["operations"] += ["hipStreamSynchronize", "hipDeviceSynchronize"]
+    calls = process["buffer_records"]["hip_api"]
+    for operation in [1, 2]:
+        own = {
+            "operation": operation,
+            "correlation_id": {"internal": 10 + operation},
+            "stream_id": {"handle": 4},
+        }
+        calls.append(
+            calls[0] | own | {"start_timestamp": T + 30 * operation, "end_timestamp": T + 31 * operation}
+        )
+    path = tmp_path / "out_results.json"
+    path.write_text(json.dumps(document))
+    assert Run(path).rows(
+        "SELECT kind, from_device, from_stream, to_tid, to_ns FROM edges ORDER BY to_ns"
+    ) == [
+        ("sync", "1", 4, 9, T + 31),
+        ("sync", None, None, 9, T + 62),
+    ]

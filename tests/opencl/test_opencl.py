@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support.edges import waits_by_op
 from support.harness import PYTHON, TESTS, line_of
 from support.opencl import check_client, check_one_of_each, own_durations
 
@@ -124,3 +125,12 @@ def test_opencl_and_level_zero_in_one_process(record, pocl, simulator):
     run = record(PYTHON, "-c", script, *clients, env=simulator.environment(**pocl))
     sql = "SELECT device, count(*) FROM device_ops JOIN spans USING (correlation) GROUP BY 1"
     assert (run.rows(sql), run.losses()) == ([("cl:0", 21), ("ze:0", 2)], [])
+
+
+def test_wait_lists_tie_kernels_together(record, pocl):
+    assert waits_by_op(record(PYTHON, PROGRAMS / "cl_ordering.py", env=pocl)) == [
+        ("stream", "produce", "consume"),
+        ("stream", "unrelated", "finish"),
+        ("sync", "consume", None),
+        ("sync", "finish", None),
+    ]

@@ -8,7 +8,7 @@ use lanescope_model::{Device, KernelShape, LossCode, OpKind, Process, Site, Span
 
 use crate::MAX_TIME_NS;
 use crate::collector::{
-    Collector, Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, What,
+    Clue, Collector, Event, Lane, Membership, Name, OpFacts, Owner, OwnerId, SpanFacts, What,
 };
 
 /// The most processes that one database may have. The records of further ones are counted as lost.
@@ -95,6 +95,7 @@ pub enum Record {
         device: Name,
         stream: u64,
         direction: &'static str,
+        pageable: Option<bool>,
         bytes: Option<u64>,
     },
     Fill {
@@ -199,6 +200,7 @@ impl Job {
                 device,
                 stream,
                 direction,
+                pageable,
                 bytes,
             } => {
                 let name = collector.name(Site::named(&format!("Memcpy {direction}")));
@@ -207,6 +209,7 @@ impl Job {
                     name,
                     What::Op(OpFacts {
                         bytes,
+                        pageable,
                         ..op(OpKind::Copy, device, stream).copying(direction)
                     }),
                 )
@@ -258,6 +261,17 @@ impl Job {
     ) -> io::Result<()> {
         self.lane(Some(tid), collector)
             .map_or(Ok(()), |lane| collector.add_chained(lane, chain, event))
+    }
+
+    /// Adds what the API call with this correlation waited for or recorded.
+    pub fn add_clue(
+        &mut self,
+        correlation: u64,
+        clue: Clue,
+        collector: &mut Collector,
+    ) -> io::Result<()> {
+        self.lane(None, collector)
+            .map_or(Ok(()), |lane| collector.add_clue(lane, correlation, clue))
     }
 
     /// Takes a row that one of our exports carried for this process, as JSON.

@@ -143,10 +143,13 @@ messages! {
         "31" extra_counter_track_uuids: [uint64, repeated] Vec<u64>,
         "33" source_location: [message, optional, boxed] Option<Box<SourceLocation>>,
         "34" source_location_iid: [uint64, optional] Option<u64>,
+        "36" flow_ids_old: [uint64, repeated] Vec<u64>,
+        "42" terminating_flow_ids_old: [uint64, repeated] Vec<u64>,
         "44" double_counter_value: [double, optional] Option<f64>,
         "45" extra_double_counter_track_uuids: [uint64, repeated] Vec<u64>,
         "46" extra_double_counter_values: [double, repeated] Vec<f64>,
         "47" flow_ids: [fixed64, repeated] Vec<u64>,
+        "48" terminating_flow_ids: [fixed64, repeated] Vec<u64>,
     }
     LegacyEvent {
         "1" name_iid: [uint64, optional] Option<u64>,

@@ -54,6 +54,11 @@ template <class Union> static void fill_arguments(Union &arguments, const char *
     if (!strcmp(name, "hipMemcpy2DAsync")) fill(arguments.hipMemcpy2DAsync, ends);
     if (!strcmp(name, "hipMemcpyPeerAsync")) fill(arguments.hipMemcpyPeerAsync, ends);
     if (!strcmp(name, "hipExtLaunchKernel")) arguments.hipExtLaunchKernel.stream = reinterpret_cast<hipStream_t>(ends.to);
+    // A call that takes an event has it in `from`.
+    const auto event = reinterpret_cast<hipEvent_t>(ends.from);
+    if (!strcmp(name, "hipEventRecord")) arguments.hipEventRecord.event = event;
+    if (!strcmp(name, "hipEventSynchronize")) arguments.hipEventSynchronize.event = event;
+    if (!strcmp(name, "hipStreamWaitEvent")) arguments.hipStreamWaitEvent.event = event;
     if (!strcmp(name, "hipMemcpy3D")) {
         static hipMemcpy3DParms parameters;
         parameters.dstPtr.ptr = reinterpret_cast<void *>(ends.to), parameters.srcPtr.ptr = reinterpret_cast<void *>(ends.from);
@@ -218,7 +223,7 @@ static bool is_initialized;
 static volatile char *queue_signal;
 static std::mutex &buffer_lock = *new std::mutex;
 static auto &records = *new std::vector<rocprofiler_record_header_t *>;
-static uint64_t last_correlation, correlation;
+static uint64_t last_correlation, correlation, current_stream = 3;
 
 template <class Record> static void emit(Record record) {
     record.size = sizeof record;
@@ -279,7 +284,7 @@ static void call(const char *name, Work work, Ends ends) {
     rocprofiler_callback_tracing_hip_api_data_t data;
     memset(static_cast<void *>(&data), 0xa5, sizeof data);
     data.size = sizeof data;
-    StreamData stream{sizeof stream, {3}, {}};
+    StreamData stream{sizeof stream, {current_stream}, {}};
     fill_arguments(data.args, name, ends);
     const uint64_t outer = std::exchange(correlation, ++last_correlation);
     notify(ROCPROFILER_CALLBACK_TRACING_HIP_RUNTIME_API, hipApiIdByName(name), ENTER, &data, &memo);
@@ -325,6 +330,8 @@ int rocprofiler_set_api_table(const char *name, uint64_t, uint64_t, Table **tabl
                ROCPROFILER_CALLBACK_PHASE_LOAD, &symbol, &memo);
     return REGISTERED;
 }
+
+void mock_use_stream(uint64_t stream) { current_stream = stream; }
 
 int mock_get_version(uint32_t *major) __asm__("rocprofiler_get_version");
 int mock_get_version(uint32_t *major) { return *major = version() / 10000, 0; }

@@ -23,6 +23,9 @@ pub struct Record<'a> {
     #[serde(alias = "id2")]
     pub id: Field<'a>,
     pub scope: Field<'a>,
+    pub bind_id: Field<'a>,
+    pub flow_in: Field<'a>,
+    pub flow_out: Field<'a>,
     pub args: Option<Arguments<'a>>,
 }
 

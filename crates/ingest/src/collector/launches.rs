@@ -29,13 +29,19 @@ pub enum Call {
     LaunchGraph,
     BeginCapture,
     EndCapture,
-    /// Returns when a whole stream or device has done its work.
-    Drain,
+    /// Returns when a whole stream or queue has done its work.
+    SyncStream,
+    SyncDevice,
+    SyncEvent,
 }
 
 impl Call {
     pub fn is_launch(self) -> bool {
         matches!(self, Self::LaunchKernel | Self::LaunchGraph)
+    }
+
+    pub fn is_sync(self) -> bool {
+        matches!(self, Self::SyncStream | Self::SyncDevice | Self::SyncEvent)
     }
 
     pub fn of(site: &Site) -> Self {
@@ -67,8 +73,10 @@ impl Call {
             _ if has("StreamBeginCapture") => Self::BeginCapture,
             _ if has("StreamEndCapture") => Self::EndCapture,
             _ if !starts(&["cu", "hip", "ze", "cl", "ur"]) => Self::Other,
-            _ if !has("Event") && site.span_name(SpanKind::Api).role() == Role::Sync => Self::Drain,
-            _ => Self::Other,
+            _ if site.span_name(SpanKind::Api).role() != Role::Sync => Self::Other,
+            _ if has("Event") => Self::SyncEvent,
+            _ if has("DeviceSynchronize") || has("CtxSynchronize") => Self::SyncDevice,
+            _ => Self::SyncStream,
         }
     }
 }
@@ -136,6 +144,10 @@ impl Audit {
         self.facts[process as usize].is_ours = true;
     }
 
+    pub fn is_ours(&self, process: u32) -> bool {
+        self.facts[process as usize].is_ours
+    }
+
     pub fn add_untimed_kernels(&mut self, process: u32, count: u64) {
         let facts = &mut self.facts[process as usize];
         facts.kernels += count;
@@ -160,7 +172,9 @@ impl Audit {
     ) -> io::Result<()> {
         let facts = &mut self.facts[process as usize];
         match call {
-            Call::Drain => facts.last_drain_ns = facts.last_drain_ns.max(Some(row.event.start_ns)),
+            Call::SyncStream | Call::SyncDevice => {
+                facts.last_drain_ns = facts.last_drain_ns.max(Some(row.event.start_ns))
+            }
             _ if call.is_launch() && !has_correlation => {
                 return self.push(process, row, true, Outcome::Unknown);
             }

@@ -3,6 +3,7 @@
 
 mod assembly;
 mod carried;
+mod edges;
 mod launches;
 mod names;
 mod nesting;
@@ -21,6 +22,8 @@ use serde::{Deserialize, Serialize};
 
 use self::assembly::{Assembly, Home};
 use self::carried::{Carried, Restored};
+use self::edges::Edges;
+pub use self::edges::{Clue, FlowPoint, Stream};
 use self::launches::Audit;
 pub use self::names::Name;
 use self::names::Names;
@@ -78,9 +81,18 @@ pub struct Collector {
     arguments: Spool,
     carried: Carried,
     losses: Losses,
+    has_full_queues: bool,
 }
 
 impl Collector {
+    /// CUPTI's name for a wait on a full launch queue, which tools pass on in various letter cases.
+    pub const FULL_QUEUE: &str = "Command Buffer Full";
+
+    /// Returns a number that differs for each file that has events, for ids that are a file's own.
+    pub fn file_number(&self) -> usize {
+        self.lanes.len()
+    }
+
     pub fn name(&mut self, site: Site) -> Name {
         self.names.add(site)
     }
@@ -112,6 +124,7 @@ impl Collector {
     /// share an id. Spans of different chains run beside each other. The chain 0 is none.
     pub fn add_chained(&mut self, lane: Lane, chain: u64, event: Event) -> io::Result<()> {
         self.lanes[lane.index()].times.add(&event, &self.names);
+        self.has_full_queues |= matches!(event.what, What::FullQueue);
         if let What::Pause = event.what {
             self.carried.note_pause(
                 lane,
@@ -122,6 +135,17 @@ impl Collector {
             );
         }
         self.events.push(OnLane { lane, chain, event })
+    }
+
+    /// Adds what the API call with this correlation did, in the process of the lane.
+    pub fn add_clue(&mut self, lane: Lane, correlation: u64, clue: Clue) -> io::Result<()> {
+        let event = Event {
+            name: Name::UNKNOWN,
+            start_ns: 0,
+            end_ns: 0,
+            what: What::Clue { correlation, clue },
+        };
+        self.add_event(lane, event)
     }
 
     /// Takes a [record](lanescope_model::carried::Record) as JSON, for the process that the lane
@@ -192,6 +216,7 @@ impl Collector {
             arguments,
             mut carried,
             mut losses,
+            has_full_queues,
         } = self;
         carried.describe(&mut owners, || new_lane(&mut lanes, 0))?;
         let reason = "rows that an export carried are damaged, and were skipped";
@@ -237,6 +262,8 @@ impl Collector {
         let mut output = Output::new(&owners, &names, &arguments, carried_rows, sink);
         let assembly = Assembly {
             homes: &homes,
+            lanes: &lanes,
+            edges: Edges::new(has_full_queues),
             pauses: &pauses,
             names: &names,
             output: &mut output,

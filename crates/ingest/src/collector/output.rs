@@ -5,13 +5,16 @@ use std::num::NonZeroU32;
 
 use lanescope_model::carried::SpanPlace;
 use lanescope_model::{
-    Batch, Counter, DIRECTIONS, Detail, DeviceOp, FileOp, Launch, Message, OpKind, Parameter,
-    ParameterValue, Pause, ProcessId, Rewind, Site, SiteRef, Sites, Span, SpanKind, Wait,
+    Batch, Counter, DIRECTIONS, Detail, DeviceOp, Edge, FileOp, Launch, Message, OpKind, Parameter,
+    ParameterValue, Party, Pause, ProcessId, Rewind, Site, SiteRef, Sites, Span, SpanKind,
+    ThreadWait, Wait,
 };
 use lanescope_spill::{BLOCK_ROWS, Spool};
 use rustc_hash::FxHashMap;
 
+use super::assembly::Home;
 use super::carried::CarriedRows;
+use super::edges::{End, Stream};
 use super::names::{Name, Names};
 use super::rows::{Event, Nesting, Row, Setting, SpanFacts, What};
 use super::{Membership, Owner};
@@ -182,6 +185,20 @@ impl RowMaker<'_> {
         T::from(&self.names.text(name))
     }
 
+    fn party(&self, end: End) -> Party {
+        match end {
+            End::Thread(Home { process, tid }) => Party::Thread {
+                process: ProcessId(process),
+                tid,
+            },
+            End::Stream(Stream { device, number }) => Party::Stream {
+                device: self.text(device),
+                stream: number,
+            },
+            End::Device(device) => Party::Device(device.map(|device| self.text(device))),
+        }
+    }
+
     fn add(
         &mut self,
         Row {
@@ -302,7 +319,21 @@ impl RowMaker<'_> {
                 start_ns,
                 end_ns,
             }),
-            What::Link { .. } => {}
+            What::Wait(kind) => {
+                let call = Some(name).filter(|name| *name != Name::UNKNOWN);
+                batch.waits.push(ThreadWait {
+                    site: self.site(call, Use::Place, &mut batch.sites),
+                    ..ThreadWait::new(tid, kind, start_ns, end_ns)
+                });
+            }
+            What::Edge(edge) => batch.edges.push(Edge {
+                kind: edge.kind,
+                from: self.party(edge.from),
+                from_ns: start_ns,
+                to: self.party(edge.to),
+                to_ns: end_ns,
+            }),
+            What::Link { .. } | What::Clue { .. } | What::Flow { .. } | What::FullQueue => {}
         }
         Ok(())
     }

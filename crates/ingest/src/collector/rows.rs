@@ -2,11 +2,14 @@
 
 use std::cmp::Reverse;
 
-use lanescope_model::{DIRECTIONS, FileRequest, KernelShape, Number, OpKind, Operation, SpanKind};
+use lanescope_model::{
+    DIRECTIONS, FileRequest, KernelShape, Number, OpKind, Operation, SpanKind, WaitKind,
+};
 use lanescope_spill::{Block, Keyed};
 use serde::{Deserialize, Serialize};
 
 use super::Lane;
+use super::edges::{Clue, EdgeFacts, FlowPoint};
 use super::names::Name;
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +73,22 @@ pub enum What {
     Link {
         correlation: u64,
     },
+    /// The event's name is that of the call that blocked.
+    Wait(WaitKind),
+    /// Says what the API call with this correlation waited for or recorded. Its times mean nothing.
+    Clue {
+        correlation: u64,
+        clue: Clue,
+    },
+    /// A point on a chain of arrows between threads.
+    Flow {
+        flow: u64,
+        point: FlowPoint,
+    },
+    /// The launch queue was full. The thread that it blocked is found among the process's calls.
+    FullQueue,
+    /// Only the collector makes these, from the three kinds above.
+    Edge(EdgeFacts),
 }
 
 impl What {

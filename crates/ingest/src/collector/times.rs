@@ -117,7 +117,8 @@ impl Times {
     #[inline]
     pub fn add(&mut self, event: &Event, names: &Names) {
         let extent = match event.what {
-            What::Link { .. } => return,
+            What::Link { .. } | What::Clue { .. } | What::Flow { .. } => return,
+            What::FullQueue | What::Wait(_) => return,
             _ if !is_judged(event) => &mut self.life,
             _ if event.start_ns == 0 => {
                 let tolerance_ns = zero_tolerance_ns(event);
@@ -156,6 +157,11 @@ impl Times {
         owner.lanes.iter().fold(Self::default(), |times, lane| {
             times.with(lanes[lane.index()].times)
         })
+    }
+
+    /// Whether the lane is a thread's, with spans and no ops.
+    pub fn is_thread(&self) -> bool {
+        (!self.host.is_empty() || self.has_host_event_at_zero) && self.ops.is_empty()
     }
 
     pub fn extent(&self) -> Extent {

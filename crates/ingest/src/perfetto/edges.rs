@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::clocks::{Clocks, Time};
 use super::slice::Slice;
 use super::tracks::{ThreadId, Track};
-use crate::collector::Name;
+use crate::collector::{FlowPoint, Name};
 use crate::slices::{Reason, Skipped};
 
-/// The begin or the end of a slice, a whole slice, or a counter's value.
+/// The begin or the end of a slice, a whole slice, a counter's value, or a point of a flow.
 #[derive(Serialize, Deserialize)]
 pub struct Edge {
     pub track: Track,
@@ -41,6 +41,10 @@ pub enum Kind {
     Value {
         name: Option<Name>,
         value: f64,
+    },
+    Flow {
+        flow: u64,
+        point: FlowPoint,
     },
 }
 

@@ -77,6 +77,9 @@ impl Pairing<'_> {
                 Kind::Whole { slice, duration_ns } => {
                     self.add_slice(track, writer, slice, (time_ns, time_ns + duration_ns))?
                 }
+                Kind::Flow { flow, point } => {
+                    self.add_flow_point(track, time_ns, What::Flow { flow, point })?
+                }
                 Kind::Value { name, value } => self.add_value(track, name, value, time_ns)?,
             }
             if edges.next_key().is_none_or(|(next, _)| *next != track) {
@@ -146,6 +149,22 @@ impl Pairing<'_> {
             }
             _ => self.add(&place, tid, event),
         }
+    }
+
+    /// Only a point on a thread's own track can be an end of a hand-off.
+    fn add_flow_point(&mut self, track: Track, time_ns: i64, what: What) -> io::Result<()> {
+        let place = self.tracks.place(track, None, self.collector);
+        if place.thread.is_none() || place.name.is_some() {
+            return Ok(());
+        }
+        let (tid, _) = self.tracks.thread(track, &place, self.collector);
+        let event = Event {
+            name: Name::UNKNOWN,
+            start_ns: time_ns,
+            end_ns: time_ns,
+            what,
+        };
+        self.add(&place, Some(tid), event)
     }
 
     fn add_value(

@@ -15,7 +15,7 @@ use super::pairing::Pairing;
 use super::sequence::Sequence;
 use super::slice::Resolved;
 use super::tracks::{ThreadId, Track, Tracks};
-use crate::collector::Collector;
+use crate::collector::{Collector, FlowPoint};
 use crate::slices::{NO_TIME, NOT_READ, Reason, Skipped};
 
 const MAX_SEQUENCES: usize = 1 << 17;
@@ -35,6 +35,7 @@ pub struct Reader<'a> {
     carrier: Carrier,
     /// The number of slices so far in a file of our own, which orders those with equal times.
     own_slices: u32,
+    file_number: usize,
 }
 
 /// Returns the loss for a packet that has events other than track events.
@@ -73,6 +74,7 @@ fn unread(packet: &TracePacket) -> Option<Reason> {
 impl<'a> Reader<'a> {
     pub fn new(collector: &'a mut Collector) -> Self {
         Self {
+            file_number: collector.file_number(),
             collector,
             sequences: FxHashMap::default(),
             state_bytes: 0,
@@ -325,6 +327,16 @@ impl<'a> Reader<'a> {
             });
         let name_hash = FxBuildHasher.hash_one(resolved.name());
         let is_ours = self.tracks.is_ours;
+        // Our own export draws only launches as arrows, and carries its edges as rows.
+        if !is_ours {
+            for (id, point) in flow_points(&resolved, phase) {
+                let flow = FxBuildHasher.hash_one((self.file_number, id));
+                self.edges.add(
+                    time.clock,
+                    Edge::new(track, time, Kind::Flow { flow, point }),
+                )?;
+            }
+        }
         let mut kind = match phase {
             b'B' | b'b' | b'S' => Kind::Begin {
                 slice: resolved.slice(is_ours, self.collector)?,
@@ -356,7 +368,7 @@ impl<'a> Reader<'a> {
                 }
             },
             b'C' => return self.add_legacy_counter(track, &resolved, time),
-            // Arrows are made again from correlations, and names come from descriptors.
+            // Arrows have been added above, and names come from descriptors.
             b's' | b't' | b'f' | b'M' => return Ok(()),
             _ => {
                 self.skipped.add(NOT_READ);
@@ -500,6 +512,32 @@ impl<'a> Reader<'a> {
         tracks.finish(file_name, collector);
         Ok(())
     }
+}
+
+/// Returns the flows that pass through an event. The first event that names a flow starts it.
+fn flow_points<'a>(
+    resolved: &Resolved<'a>,
+    phase: u8,
+) -> impl Iterator<Item = (u64, FlowPoint)> + use<'a> {
+    let event = resolved.event;
+    let legacy = event.legacy_event.as_deref().and_then(|legacy| {
+        let point = match phase {
+            b's' => FlowPoint::Start,
+            b't' => FlowPoint::Step,
+            b'f' => FlowPoint::End,
+            _ => return None,
+        };
+        let id = legacy
+            .unscoped_id
+            .or(legacy.global_id)
+            .or(legacy.local_id)?;
+        Some((FxBuildHasher.hash_one((&resolved.category, id)), point))
+    });
+    let steps = event.flow_ids.iter().chain(&event.flow_ids_old);
+    let ends = (event.terminating_flow_ids.iter()).chain(&event.terminating_flow_ids_old);
+    (steps.map(|id| (*id, FlowPoint::Step)))
+        .chain(ends.map(|id| (*id, FlowPoint::End)))
+        .chain(legacy)
 }
 
 fn async_track(legacy: &LegacyEvent, writer: Option<ThreadId>, event: &Resolved) -> Option<Track> {

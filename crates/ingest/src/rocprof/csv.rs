@@ -325,6 +325,7 @@ fn record(row: &CsvRow, job: &mut Job, collector: &mut Collector) -> Option<(Sta
             device,
             stream,
             direction,
+            pageable: None,
             bytes: None,
         }
     } else {

@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 
 use super::{copying_agent, direction, is_process_range, shape};
 use crate::Stop;
-use crate::collector::{Collector, Name};
+use crate::collector::{Clue, Collector, Name, Stream};
 use crate::job::{Job, Record, Stamp};
 use crate::json::Values;
 use crate::own_export::CarriedTables;
@@ -118,6 +118,8 @@ struct Tables {
     /// joined by a sort.
     markers: Sorter<MarkerPart>,
     carried: CarriedTables,
+    /// The device of each stream's latest kernel. Kernels are listed before calls.
+    stream_devices: FxHashMap<u64, Name>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -271,10 +273,25 @@ impl Tables {
         values.items(|values| match values.parse()? {
             Some(entry) if list == "marker_api" => Ok(self.add_marker(entry, collector)?),
             entry => {
+                if let Some((correlation, clue)) = entry.as_ref().and_then(|entry| self.clue(entry))
+                {
+                    self.job.add_clue(correlation, clue, collector)?;
+                }
                 let record = entry.and_then(|entry| self.record(list, entry, collector));
                 Ok(self.job.add(record, collector)?)
             }
         })
+    }
+
+    /// Returns the correlation of a call that waits for a stream, and which stream that is.
+    fn clue(&self, call: &Entry) -> Option<(u64, Clue)> {
+        let is_sync = operation(&self.kinds, call).starts_with("hipStreamSynchronize");
+        let number = call.stream_id.filter(|_| is_sync)?.handle;
+        let device = *self.stream_devices.get(&number)?;
+        Some((
+            call.correlation_id.internal,
+            Clue::StreamSync(Stream { device, number }),
+        ))
     }
 
     fn add_marker(&mut self, entry: Entry, collector: &mut Collector) -> io::Result<()> {
@@ -368,8 +385,13 @@ impl Tables {
                     .copied()
                     .unwrap_or_else(unknown);
                 let [items, block] = [grid_size, workgroup_size].map(|Size { x, y, z }| [x, y, z]);
+                let device = device(agent_id, collector);
+                if self.stream_devices.len() < MAX_TABLE_ROWS {
+                    self.stream_devices
+                        .extend(entry.stream_id.map(|stream| (stream.handle, device)));
+                }
                 Record::Kernel {
-                    device: device(agent_id, collector),
+                    device,
                     stream: entry.stream_id.unwrap_or(queue_id).handle,
                     name,
                     shape: shape(items, block, registers, group_segment_size),
@@ -385,6 +407,7 @@ impl Tables {
                     device,
                     stream: entry.stream_id.unwrap_or_default().handle,
                     direction,
+                    pageable: None,
                     bytes: entry.bytes,
                 }
             }

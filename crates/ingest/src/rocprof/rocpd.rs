@@ -347,6 +347,7 @@ impl Reader<'_, '_> {
                     device,
                     stream: stream(row),
                     direction,
+                    pageable: None,
                     bytes: row.number("size"),
                 })
             },

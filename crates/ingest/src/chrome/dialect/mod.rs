@@ -231,7 +231,7 @@ impl Role {
 }
 
 impl<'a> RawEvent<'a> {
-    fn arguments<T: serde::Deserialize<'a> + Default>(&self) -> T {
+    pub fn arguments<T: serde::Deserialize<'a> + Default>(&self) -> T {
         #[derive(serde::Deserialize)]
         struct Holder<T> {
             args: T,

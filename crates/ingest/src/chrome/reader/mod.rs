@@ -5,6 +5,7 @@
 //! another, the file is read again.
 
 mod counters;
+mod edges;
 
 use std::hash::BuildHasher;
 use std::io;
@@ -56,6 +57,7 @@ pub struct Reader<'a> {
     dialects: Dialects,
     /// The time from which the events count, where the metadata gives it.
     start_ns: Option<i64>,
+    file_number: usize,
     is_second_pass: bool,
     pass: Pass,
 }
@@ -83,6 +85,7 @@ struct Placed {
 impl<'a> Reader<'a> {
     pub fn new(collector: &'a mut Collector) -> Self {
         Self {
+            file_number: collector.file_number(),
             collector,
             labels: Labels::default(),
             dialects: Dialects::default(),
@@ -164,11 +167,10 @@ impl<'a> Reader<'a> {
         } else {
             None
         };
-        // Arrows are made again from correlations. Kineto's notes on its own window have words for
-        // pids.
-        if matches!(&*phase, "s" | "t" | "f") && link.is_none()
-            || is_profilers_note(record, &category)
-        {
+        let flow_point = edges::flow_point(record, &phase, &category);
+        let is_arrow = matches!(&*phase, "s" | "t" | "f") && link.is_none();
+        // Kineto's notes on its own window have words for pids.
+        if is_arrow && flow_point.is_none() || is_profilers_note(record, &category) {
             return Ok(());
         }
         let pid = self.labels.id(&id(record.pid)).ok_or(NO_ROOM)?;
@@ -198,6 +200,10 @@ impl<'a> Reader<'a> {
 
         self.pass.complete_events += u64::from(phase == "X");
         let role = self.role(pid, tid)?;
+        let is_on_thread = matches!(role, Role::Plain | Role::Thread { .. });
+        if is_arrow && !is_on_thread {
+            return Ok(());
+        }
         let track = match role {
             Role::Thread { pid, tid, .. } => Track {
                 rank: None,
@@ -223,6 +229,12 @@ impl<'a> Reader<'a> {
         let start_ns = usable_time(record.ts).ok_or(NO_TIME)?;
         if let Some(correlation) = link {
             return self.add_moment(track, Name::UNKNOWN, start_ns, What::Link { correlation });
+        }
+        if let Some(flow_point) = flow_point.filter(|_| is_on_thread) {
+            self.add_flow_point(record, flow_point, track, start_ns)?;
+        }
+        if is_arrow {
+            return Ok(());
         }
         let duration_ns = if phase == "X" {
             usable_time(record.dur).filter(|duration_ns| *duration_ns >= 0)
@@ -290,6 +302,20 @@ impl<'a> Reader<'a> {
             // mean ours.
             let is_ranked = self.pass.owners.is_kineto || matches!(meaning, Meaning::Op(_));
             track.rank = arguments.rank.filter(|_| is_ranked).and_then(Scalar::parse);
+        }
+        if raw.category == "cuda_sync" {
+            self.add_sync(track, raw, &arguments)?;
+        } else if raw.category == "overhead" && raw.name.eq_ignore_ascii_case(Collector::FULL_QUEUE)
+        {
+            let [start_ns, end_ns] = times_ns;
+            let event = Event {
+                name: Name::UNKNOWN,
+                start_ns,
+                end_ns,
+                what: What::FullQueue,
+            };
+            let lane = self.contents_of(track).lane;
+            self.collector.add_event(lane, event)?;
         }
         let is_async = matches!(&*phase, "b" | "e" | "n" | "S" | "F");
         let edge = || Edge {

@@ -3,6 +3,8 @@
 //! Its times count from the session's start. That start is added to them, so that the files of
 //! several ranks line up.
 
+mod waits;
+
 use std::collections::BTreeMap;
 use std::io;
 
@@ -22,14 +24,10 @@ const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
 const CUDA_CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 const OTHER_CALLS: [&str; 3] = ["OSRT_API", "CUDNN_EVENTS", "CUBLAS_EVENTS"];
 /// Tables with times that hold no events of the program, or only repeat those that we read.
-const PASSED_OVER: [&str; 7] = [
+const PASSED_OVER: [&str; 3] = [
     "CUDA_GRAPH_EVENTS",
     "CUDA_GRAPH_NODE_EVENTS",
-    "CUPTI_ACTIVITY_KIND_CUDA_EVENT",
-    "CUPTI_ACTIVITY_KIND_OVERHEAD",
-    "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION",
     "DIAGNOSTIC_EVENT",
-    "PROFILER_OVERHEAD",
 ];
 
 /// Values of `severity` in `DIAGNOSTIC_EVENT`. The other levels only inform.
@@ -104,6 +102,7 @@ pub fn read(file_name: &str, database: &Database, collector: &mut Collector) -> 
     reader.read_ops()?;
     reader.read_calls()?;
     reader.read_markers()?;
+    let unexplained_switches = reader.read_waits()?;
     reader.read_names()?;
 
     let Reader {
@@ -118,10 +117,20 @@ pub fn read(file_name: &str, database: &Database, collector: &mut Collector) -> 
         unread_markers,
         "",
     );
+    collector.lose(
+        LossCode::NotRead,
+        format!(
+            "{file_name}: records of {} do not say why their thread stopped, and are not read",
+            waits::SCHEDULING
+        ),
+        unexplained_switches,
+        "",
+    );
     let known = [
         &[KERNELS, GRAPHS, COPIES, FILLS, CUDA_CALLS, "NVTX_EVENTS"][..],
         &OTHER_CALLS,
         &PASSED_OVER,
+        &waits::TABLES,
     ]
     .concat();
     let has_events = |table: &&str| {
@@ -167,7 +176,7 @@ fn report_diagnostics(
         };
         let text = row.text("text").unwrap_or_default();
         // Nsight says these of nearly every recording: of each API that a process did not use, and
-        // of its own view of the scheduler, which we do not read.
+        // of its own view of the scheduler, which no other row depends on.
         let is_routine = severity == WARNING
             && (text.contains("Does the process use")
                 || text.starts_with("Scheduling information is absent"));
@@ -280,6 +289,7 @@ impl Reader<'_, '_> {
                                 device,
                                 stream,
                                 direction: direction(row.number("copyKind")),
+                                pageable: is_pageable(row),
                                 bytes,
                             },
                             _ => Record::Fill {
@@ -427,6 +437,15 @@ fn shape(row: &NamedRow) -> KernelShape {
         registers: number("registersPerThread"),
         shared_bytes: number("staticSharedMemory").saturating_add(number("dynamicSharedMemory")),
     }
+}
+
+/// Returns `None` for a copy with no end in the host's memory, or none of a known kind.
+fn is_pageable(copy: &NamedRow) -> Option<bool> {
+    /// Values of `ENUM_CUDA_MEM_KIND`, which are one less than CUPTI's.
+    const PAGEABLE: Option<u8> = Some(0);
+    const PINNED: Option<u8> = Some(1);
+    let ends = ["srcKind", "dstKind"].map(|column| copy.number(column));
+    (ends.contains(&PAGEABLE) || ends.contains(&PINNED)).then(|| ends.contains(&PAGEABLE))
 }
 
 /// Translates a value of `ENUM_CUDA_MEMCPY_OPER`. A CUDA array counts as device memory.
