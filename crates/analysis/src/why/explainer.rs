@@ -279,6 +279,7 @@ impl<O: Observer> Explainer<O> {
         let background = Background {
             devices: &explanation.devices,
             compiled: &compilations.finish(),
+            ranks: &ranks,
         };
         explanation.findings =
             findings::find(&model, trace, &program, &background).map_err(Error::Spill)?;

@@ -6,7 +6,6 @@ use std::io;
 use lanescope_knowledge::advice;
 use lanescope_model::units::{bytes, counted, duration, rate, share};
 
-use super::Background;
 use super::candidates::Sums;
 use super::place::{Nodes, Spot, heaviest};
 use super::ranking::{Facts, Verdict};
@@ -24,7 +23,6 @@ const MAX_STEPS_LISTED: usize = 4;
 pub struct Adviser<'a> {
     pub facts: &'a Facts<'a>,
     pub topics: &'a Topics<'a>,
-    pub background: &'a Background<'a>,
     pub steps: Option<&'a StepTimes>,
 }
 
@@ -189,7 +187,7 @@ impl Adviser<'_> {
         Ok(match verdict.cause {
             Cause::DataLoading => format!("Loading takes {time}, and nothing runs beside it."),
             Cause::HostBusy if verdict.is_gain_known => {
-                format!("It takes {time}{elsewhere}. The gain is for doing away with it.")
+                format!("It takes {time}{elsewhere}. The gain is for removing all of that.")
             }
             Cause::HostBusy => format!(
                 "It takes {time}{elsewhere}. This may be the work that the program is there for, so the gain cannot be told."
@@ -231,7 +229,7 @@ impl Adviser<'_> {
             Cause::WaitingForRank => format!("Ranks spend {time} in communication."),
             Cause::ExposedCopy => self.of_copy(verdict, spot),
             Cause::DeviceWork => format!("This kernel runs for {time}, the most of any."),
-            Cause::StartUp => format!("Imports take {time}."),
+            Cause::StartUp => format!("Imports and other start-up take {time}."),
             Cause::Unknown => format!("The trace does not tell what the host does for {time}."),
             Cause::WaitingForStream | Cause::Paused => String::new(),
         })
@@ -323,7 +321,7 @@ impl Adviser<'_> {
 
     /// Also moves the finding to the function that is compiled, where the recording names it.
     fn of_compilations(&self, time: &str, spot: &mut Spot) -> String {
-        let compiled = self.background.compiled.iter();
+        let compiled = self.facts.background.compiled.iter();
         let Some(compiled) = compiled
             .filter(|compiled| compiled.count > 1)
             .max_by_key(|compiled| compiled.time_ns)
@@ -367,12 +365,22 @@ impl Adviser<'_> {
         };
         let others_ns = (verdict.sums.time_ns - most_ns) / (verdict.workers.max(2) as i64 - 1);
         match *most_ns as f64 / others_ns.max(1) as f64 {
-            ..1.15 => format!("The {who} take turns at being the slowest. {idle}"),
+            ..1.15 => match self.usual_straggler() {
+                Some(rank) => format!("Rank {rank} keeps the others waiting. {idle}"),
+                None => format!("The {who} take turns at being the slowest. {idle}"),
+            },
             ratio @ ..50.0 => format!(
                 "{busiest} works {ratio:.1} times as long in {name} as the other {who}. {idle}"
             ),
             _ => format!("{busiest} works in {name} while the other {who} wait. {idle}"),
         }
+    }
+
+    /// Returns the rank that is the last to come to most collectives.
+    fn usual_straggler(&self) -> Option<u32> {
+        let mut ranks = self.facts.background.ranks.iter();
+        let straggler = ranks.find(|rank| 3 * rank.arrived_last > 2 * rank.collectives)?;
+        Some(straggler.rank)
     }
 
     fn of_copy(&self, verdict: &Verdict, spot: &Spot) -> String {

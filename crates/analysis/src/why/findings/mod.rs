@@ -27,13 +27,28 @@ use self::topics::Topics;
 use super::program::walk::Walk;
 use super::program::{Model, Track};
 use super::replay::Replay;
-use super::{DeviceIdle, Finding};
+use super::{Cause, DeviceIdle, Finding, Rank};
 use crate::compilations::Compiled;
 
 /// What other analyses know, with which advice can be more specific.
 pub struct Background<'a> {
     pub devices: &'a [DeviceIdle],
     pub compiled: &'a [Compiled],
+    pub ranks: &'a [Rank],
+}
+
+impl Background<'_> {
+    /// Returns the share of the devices' steady time in which they idle for no known cause.
+    fn unexplained_idle_share(&self) -> f64 {
+        let causes = self.devices.iter().flat_map(|device| &device.causes);
+        let unknown = causes.filter(|charged| charged.cause == Cause::Unknown);
+        let idle_ns: f64 = unknown.map(|charged| charged.idle_ns as f64).sum();
+        let spans = self
+            .devices
+            .iter()
+            .map(|device| device.steady_span_ns as f64);
+        (idle_ns / spans.sum::<f64>().max(1.0)).min(1.0)
+    }
 }
 
 pub fn find(
@@ -70,11 +85,11 @@ pub fn find(
         ledger: &ledger,
         outcome: &outcome,
         cores: cores_of(trace, program),
+        background,
     };
     let adviser = Adviser {
         facts: &facts,
         topics: &topics,
-        background,
         steps,
     };
     let verdicts = ranking::rank(&facts, &candidates, &jobs.list);

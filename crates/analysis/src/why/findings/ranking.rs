@@ -5,6 +5,7 @@
 //! a sign that it could go: it keeps a device or a framework waiting, it is in rare steps alone, or
 //! it is Python that stands out from all else. Other work is shown with its share, and no gain.
 
+use super::Background;
 use super::candidates::{Candidate, Candidates, Ledger, Sums, columns};
 use super::imbalance::Job;
 use super::profile::Profile;
@@ -34,6 +35,7 @@ pub struct Facts<'a> {
     pub ledger: &'a Ledger,
     pub outcome: &'a Outcome,
     pub cores: Option<f64>,
+    pub background: &'a Background<'a>,
 }
 
 /// A finding before it has a place and words. Gains are shares of the untraced time.
@@ -60,7 +62,7 @@ impl Verdict<'_> {
     fn weight(&self) -> f64 {
         match self.cause {
             _ if self.is_gain_known => self.gain,
-            Cause::StartUp | Cause::Unknown => self.gain * WEIGHT_OF_WORK / 8.0,
+            Cause::StartUp => self.gain * WEIGHT_OF_WORK / 8.0,
             _ => self.gain * WEIGHT_OF_WORK,
         }
     }
@@ -155,6 +157,11 @@ impl<'a> Facts<'a> {
         });
         let [gain, other_gain] =
             columns(index).map(|column| self.outcome.gain(column).min(limit).clamp(0.0, 1.0));
+        // Ops that have no launch depend on nothing in the replay, so their gaps are taken as they are.
+        let gain = match cause {
+            Cause::Unknown => gain.max(self.background.unexplained_idle_share()),
+            _ => gain,
+        };
         Verdict {
             cause,
             topic: candidate.topic,

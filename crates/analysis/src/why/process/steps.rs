@@ -338,7 +338,8 @@ impl Finder<'_> {
             0 => MIN_ROUND_NS,
             _ => MIN_ROUND_WITH_DEVICE_NS,
         };
-        median_ns >= shortest_ns && 2 * near.count() > steps.rounds.len()
+        median_ns >= shortest_ns
+            && near.count() >= (steps.rounds.len() / 2 + 1).max(MIN_ROUNDS as usize)
     }
 
     fn requests(&self) -> io::Result<Option<Steps>> {

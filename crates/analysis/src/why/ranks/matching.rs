@@ -257,6 +257,11 @@ impl<'a> Matcher<'a> {
         )
     }
 
+    /// Whether most collectives end on one rank before they begin on another.
+    pub fn are_clocks_apart(&self) -> bool {
+        self.disjoint > self.matched / 2
+    }
+
     /// Returns what the user should know of the matching's guesses and leftovers.
     pub fn notes(&self) -> Vec<String> {
         let notes = [
@@ -284,7 +289,7 @@ impl<'a> Matcher<'a> {
                 &format!("{} sends and receives have no match", self.lone_ends),
             ),
             (
-                self.disjoint > self.matched / 2,
+                self.are_clocks_apart(),
                 "most collectives end on one rank before they begin on another, so the ranks' clocks or \
                  groups differ, and the waits are not to be trusted",
             ),

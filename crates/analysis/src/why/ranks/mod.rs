@@ -61,6 +61,10 @@ impl Matching {
             .iter()
             .try_for_each(|absence| matcher.add_absence(absence))?;
         let notes = matcher.notes();
+        let meetings = match matcher.are_clocks_apart() {
+            true => Meetings::default(),
+            false => std::mem::take(&mut matcher.meetings),
+        };
         let (ranks, lateness) = matcher.waits.sum_up()?;
         let worst = ranks
             .iter()
@@ -79,7 +83,7 @@ impl Matching {
             ranks,
             culprit,
             notes,
-            meetings: matcher.meetings,
+            meetings,
         })
     }
 }

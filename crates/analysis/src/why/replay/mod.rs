@@ -302,11 +302,27 @@ impl<E: Edits> Listener for Replay<'_, E> {
     fn change_phase(&mut self, walk: &Walk, phase: Phase) {
         let now_ns = walk.now_ns;
         if phase == Phase::SetAside {
-            let end = self.program_point(walk, 0..walk.program.len());
-            self.end = end.map(|end| Point {
-                time_ns: now_ns,
-                saved: end.saved,
+            let has_device = self.streams.last_end_ns().is_some();
+            let ends = (0..walk.program.len()).map(|id| {
+                let thread = self.thread(id);
+                let mut end = thread.point(now_ns);
+                // Where the trace has nothing more of the host, only the device is left to finish.
+                if has_device && walk.threads[id].node.is_root() {
+                    let launch_ns = thread.last_launch.map_or(i64::MIN, |launch| launch.time_ns);
+                    end.time_ns = walk.threads[id].entered_ns.max(launch_ns);
+                }
+                end
             });
+            self.end = ends
+                .reduce(|one, other| one.latest(&other))
+                .map(|end| Point {
+                    time_ns: now_ns,
+                    saved: if has_device {
+                        end.saved_at(now_ns)
+                    } else {
+                        end.saved
+                    },
+                });
         } else if self.first_lag_ns.is_none() {
             let lag_ns = self
                 .streams

@@ -21,7 +21,7 @@ use crate::why::ranks::Attendance;
 /// The time from a launch to the start of its op on an idle device.
 const LAUNCH_LAG_NS: i64 = 12_000;
 /// The time between two ops that are both queued.
-const QUEUE_LAG_NS: i64 = 1_500;
+const QUEUE_LAG_NS: i64 = 1_000;
 /// The most by which an op may seem to end after the sync that waited for it, as clocks disagree.
 const SKEW_NS: i64 = 20_000;
 /// With this many launches outstanding the host is held back by the driver's queue, or soon will be.
