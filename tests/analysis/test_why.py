@@ -36,12 +36,13 @@ def test_the_text_gives_share_line_and_advice_and_keeps_start_up_apart():
     assert re.search(
         r"in 39 steps\.\n.*\n +98% +3\.54 s +data loading +Signals.__getitem__ +slow_loader.py:12\n", text
     )
-    assert "data loading: Load in more worker processes" in text
+    assert re.search(r"98%  data loading  Signals.__getitem__, slow_loader.py:20 \(gain \d+ to 100%\)", text)
+    assert "Load in more worker processes" in " ".join(text.split())
     assert "In start-up it was idle for 352 ms" in text
 
 
-def test_a_well_fed_device_gets_no_advice():
-    first, second = lanescope("why", TESTS / "data/faults/well_fed").stdout.splitlines()
+def test_a_well_fed_device_gets_no_table_of_idle_time():
+    *_, first, second = lanescope("why", TESTS / "data/faults/well_fed").stdout.splitlines()
     assert "was well fed" in first
     assert second.startswith("In start-up")
 
