@@ -48,8 +48,10 @@ def test_a_loop_with_no_name_has_steps_that_hold_all_of_its_body(tmp_path):
         return [("load", 1000), ("fit", 4000), *[("save", 50_000)] * (number % 10 == 9)]
 
     run = loop(body, 30).write(tmp_path / "trace.json")
-    rows = run.query("SELECT (end_ns - start_ns) / 1000000, steady FROM steps ORDER BY step")
-    assert [tuple(row) for row in rows] == [(55 if n % 10 == 9 else 5, int(n > 0)) for n in range(30)]
+    rows = run.sql("SELECT (end_ns - start_ns) / 1000000 AS ms, steady FROM steps ORDER BY step")
+    assert [(row["ms"], row["steady"]) for row in rows] == [
+        (55 if n % 10 == 9 else 5, int(n > 0)) for n in range(30)
+    ]
     explanation = run.why()
     assert (explanation["steps"]["median_ns"], explanation["steps"]["slow"]) == (5_002_000, 3)
     assert first(explanation) == ("host busy", "save", pytest.approx(100 * 150 / 295, abs=0.2))
@@ -101,7 +103,9 @@ def with_copies(memory):
     trace = Trace()
     for step, start in enumerate(range(0, 500_000, 50_000)):
         trace.marker(f"ProfilerStep#{step + 1}", start, start + 50_000)
-        trace.kernel(start + 10, start + 40_010, start, f"Memcpy HtoD ({memory} -> Device)", bytes=250_000_000)
+        trace.kernel(
+            start + 10, start + 40_010, start, f"Memcpy HtoD ({memory} -> Device)", bytes=250_000_000
+        )
         trace.events[-1]["cat"] = "gpu_memcpy"
         trace.kernel(start + 40_011, start + 49_990, start + 20)
         trace.call("cudaDeviceSynchronize", start + 30, start + 49_995)
@@ -122,8 +126,12 @@ def test_a_pinned_copy_gains_only_as_much_as_there_is_work_to_hide_it_behind(why
 def test_host_work_that_the_device_hides_is_no_finding(why):
     trace = Trace()
     for step, start in enumerate(range(0, 100_000, 10_000)):
-        trace.marker(f"ProfilerStep#{step + 1}", start, start + 10_000).kernel(start + 10, start + 9990, start)
-        trace.function("prepare", start + 10, start + 9000).call("cudaDeviceSynchronize", start + 9000, start + 9995)
+        trace.marker(f"ProfilerStep#{step + 1}", start, start + 10_000).kernel(
+            start + 10, start + 9990, start
+        )
+        trace.function("prepare", start + 10, start + 9000).call(
+            "cudaDeviceSynchronize", start + 9000, start + 9995
+        )
     assert [finding["cause"] for finding in why(trace)["findings"]] == ["device work"]
 
 

@@ -40,12 +40,16 @@ def predict(run, *wishes):
 def test_a_prediction_is_what_the_faster_program_takes(tmp_path, seed):
     dice = random.Random(seed)
     kinds = ["host", "kernel", *dice.choices(["host", "kernel", "sync"], [4, 5, 1], k=8)]
-    body = [(kind, f"{kind}{n}", dice.randint(300, 9000), dice.choice([7, 7, 8])) for n, kind in enumerate(kinds)]
+    body = [
+        (kind, f"{kind}{n}", dice.randint(300, 9000), dice.choice([7, 7, 8])) for n, kind in enumerate(kinds)
+    ]
     names = [name for kind, name, *_ in body if kind != "sync"]
     speeds = {name: dice.choice([0.5, 2, 10]) for name in dice.sample(names, 3)}
     trace, before = simulate(body, {})
     _, after = simulate(body, speeds)
-    found = predict(trace.write(tmp_path / "trace.json"), *(f"{name}={speed}" for name, speed in speeds.items()))
+    found = predict(
+        trace.write(tmp_path / "trace.json"), *(f"{name}={speed}" for name, speed in speeds.items())
+    )
     assert found["gain_percent"] == pytest.approx(100 * (1 - after / before), abs=0.5)
     assert found["gain_low_percent"] < found["gain_percent"] < found["gain_high_percent"]
     assert found["predicted_ns"] == pytest.approx(after / STEPS * 1000, rel=0.01)

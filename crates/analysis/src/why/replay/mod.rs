@@ -22,7 +22,7 @@ use self::streams::Streams;
 use super::cause::Cause;
 use super::process::gather::{Dependency, StreamId, Waiter};
 use super::process::timeline::Launched;
-use super::process::tree::NodeId;
+use super::process::tree::{Kind, NodeId};
 use super::program::Phase;
 use super::program::walk::{Activity, Listener, Stretch, ThreadId, Walk};
 use super::ranks::{Attendance, Stage};
@@ -49,6 +49,8 @@ struct Thread {
     removed: Row,
     /// The stream that its present sync waits for, and the time of the last launch that counts.
     awaits: Option<(StreamId, i64)>,
+    /// The thread that it is taken to wait for, where the trace does not tell.
+    guess: Option<ThreadId>,
     last_launch: Option<Point>,
     has_run: bool,
 }
@@ -202,7 +204,11 @@ impl<'a, E: Edits> Replay<'a, E> {
         let thread = &walk.threads[id];
         let node = &walk.model.tree[thread.node];
         let since_ns = self.threads[id].ready?.time_ns;
-        let holder = thread.holder.filter(|holder| self.thread(*holder).has_run);
+        let guess = self.threads[id].guess.take();
+        let holder = thread
+            .holder
+            .or(guess)
+            .filter(|holder| self.thread(*holder).has_run);
         let at_now = |thread: &Thread| Point {
             time_ns: now_ns,
             saved: thread.saved,
@@ -245,10 +251,18 @@ impl<E: Edits> Listener for Replay<'_, E> {
     fn spend(&mut self, walk: &Walk, stretch: &Stretch) {
         let Stretch {
             thread: id,
-            activity,
+            mut activity,
             time_ns,
             ..
         } = *stretch;
+        // Where waits were not recorded, a function that is known to wait depends on the guess.
+        let own = &walk.model.tree[activity.own.node];
+        if own.context.wait == Some(Cause::Waiting)
+            && !matches!(own.frame.kind, Kind::Wait(_))
+            && activity.behind.take().is_some()
+        {
+            self.thread(id).guess = stretch.awaited;
+        }
         let row = self.host_row(walk, activity, stretch.phase != Phase::Usual);
         if id == 0 || walk.serves_requests {
             self.counted_ns = self.counted_ns.saturating_add(time_ns);
@@ -256,7 +270,7 @@ impl<E: Edits> Listener for Replay<'_, E> {
         if walk.serves_requests {
             return self.saved_in_requests.add(&row, time_ns);
         }
-        let context = &walk.model.tree[activity.own.node].context;
+        let context = &own.context;
         let depends = activity.behind.is_none()
             && !activity.own.is_launching
             && (matches!(context.wait, Some(Cause::Waiting | Cause::BlockingSync))
