@@ -1,11 +1,13 @@
 // Two threads trace their tiles under the frame's mutex. The twin locks only to add a tile to the frame.
+#include <sched.h>
+
 #include <cmath>
 #include <mutex>
 #include <thread>
 
 #include "twin.h"
 
-constexpr int STEPS = 90;
+constexpr int STEPS = 30;
 static std::mutex frame_mutex;
 static double frame;
 static bool fixed;
@@ -22,8 +24,18 @@ static bool fixed;
   frame += fixed ? light : trace_tile(tile);       // fault
 }
 
+// Gives the thread the nth core that it may use, or else the scheduler may start both threads on one.
+static void pin_to_core(int nth) {
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof cores, &cores);
+  for (int core = 0, seen = 0; core < CPU_SETSIZE; core++)
+    if (CPU_ISSET(core, &cores) && seen++ != nth) CPU_CLR(core, &cores);
+  sched_setaffinity(0, sizeof cores, &cores);
+}
+
 [[gnu::noinline]] void draw_half(int half) {
-  for (int tile = 0; tile < 4; tile++) draw_tile(half * 4 + tile);
+  pin_to_core(half);
+  for (int tile = 0; tile < 12; tile++) draw_tile(half * 12 + tile);
 }
 
 int main(int argc, char **argv) {
