@@ -9,12 +9,12 @@ use lanescope_terminal as terminal;
 
 use crate::ui;
 
-/// Calls [`lanescope_store::open`] under a progress bar.
+/// Calls [`lanescope_store::open`] under a progress bar. The trace finds its steps once they are
+/// asked for.
 pub fn open(path: &Path) -> Result<Trace> {
     let progress = Progress::default();
-    Ok(ui::with_progress_of(&progress, || {
-        lanescope_store::open(path, &progress)
-    })?)
+    let trace = ui::with_progress_of(&progress, || lanescope_store::open(path, &progress))?;
+    Ok(trace.with_steps_from(|trace| Ok(lanescope_analysis::why::steps(trace)?)))
 }
 
 /// Opens a run that this command has just recorded. Reading it leaves nothing in the cache.

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import _binary
@@ -128,6 +128,18 @@ class Trace:
     ) -> dict[str, Any]:
         """Returns what `lanescope why --json` prints. `start` and `end` are `--from` and `--to`."""
         return self._json("why", *_options({"from": start, "to": end, "step": step}))
+
+    def predict(
+        self,
+        faster: Mapping[str, float],
+        *,
+        start: str | None = None,
+        end: str | None = None,
+        step: int | None = None,
+    ) -> dict[str, Any]:
+        """Returns what `lanescope predict --json` prints, for speed-ups such as `{"blur": 4}`."""
+        speed_ups = [f"--faster={pattern}={factor}" for pattern, factor in faster.items()]
+        return self._json("predict", *speed_ups, *_options({"from": start, "to": end, "step": step}))
 
     def _request(self, table: str, **choices: object) -> dict[str, object]:
         """Makes a request for `lanescope scan`. It holds copies, since a `Scan` sends it many times."""

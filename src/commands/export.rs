@@ -154,6 +154,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         |cluster| cluster.open(&arguments.trace),
     )?;
     refuse_part_of_the_trace(&arguments.trace, &arguments.output)?;
+    let trace = match &cluster {
+        Some(cluster) => trace.clone().with_steps(cluster.steps(&trace)?),
+        None => trace,
+    };
     let at = |offset_ns: i64| trace.start_ns().saturating_add(offset_ns);
     let window = arguments.from.map_or(i64::MIN, at)..=arguments.to.map_or(i64::MAX, at);
     if *window.start() > trace.end_ns() {
@@ -168,19 +172,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
         None => ui::with_progress(&trace, || {
             (arguments.format.export)(&trace, &window, &arguments.output)
         }),
-        Some(cluster) => partitions::export(&trace, &arguments.output, |folder, layout| {
-            let work = Work::Parquet {
-                folder: folder.into(),
-                layout,
-                window: window.clone(),
-            };
-            Ok(cluster
-                .gather(&trace, &work, |reasons: Vec<String>| {
-                    trace.add_loss_reasons(reasons)
-                })
-                .map_err(ClusterFailure)?)
-        })
-        .map(|()| LeftOut::default()),
+        Some(cluster) => {
+            partitions::export(&trace, &window, &arguments.output, |folder, layout| {
+                let work = Work::Parquet {
+                    folder: folder.into(),
+                    layout,
+                    window: window.clone(),
+                };
+                Ok(cluster
+                    .gather(&trace, &work, |reasons: Vec<String>| {
+                        trace.add_loss_reasons(reasons)
+                    })
+                    .map_err(ClusterFailure)?)
+            })
+            .map(|()| LeftOut::default())
+        }
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match cleaning_up_on_signals(export) {

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use lanescope_analysis::why::{SpeedUp, predict};
 use lanescope_model::text::printable;
 
+use super::part;
 use crate::{input, ui};
 
 /// Say how long a step would take if some functions or kernels ran faster
@@ -22,6 +23,8 @@ pub struct Arguments {
     /// Print the prediction as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    part: part::Arguments,
 }
 
 fn parse_speed_up(text: &str) -> Result<SpeedUp, String> {
@@ -39,7 +42,7 @@ fn parse_speed_up(text: &str) -> Result<SpeedUp, String> {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let trace = input::open(&arguments.trace)?;
+    let trace = arguments.part.apply(input::open(&arguments.trace)?)?;
     let prediction = ui::with_progress(&trace, || predict(&trace, &arguments.faster))?;
     if let Some(unmatched) = prediction
         .matches
@@ -55,7 +58,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if arguments.json {
         ui::print_json(&prediction)?;
     } else {
-        io::stdout().write_all(ui::findings::prediction(&prediction).as_bytes())?;
+        let text = ui::findings::prediction(&prediction);
+        write!(io::stdout(), "{}{text}", ui::part_line(&trace, false))?;
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())

@@ -8,8 +8,8 @@ use lanescope_analysis::breakdown;
 use lanescope_analysis::fold::Fold;
 use lanescope_analysis::summarize_and_explain;
 use lanescope_analysis::summary::{Totals, summarize};
+use lanescope_analysis::why::Outline;
 use lanescope_export::destination;
-use lanescope_model::{Part, parts};
 use lanescope_store::Trace;
 use lanescope_terminal as terminal;
 
@@ -61,7 +61,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let trace = cluster.open(&arguments.trace)?;
         let mut totals = Totals::default();
         cluster.gather(&trace, &Work::Totals, |share| totals.merge(share))?;
-        (trace.clone(), totals.into_summary(&trace)?)
+        let steps = cluster.step_times(&trace)?;
+        (trace.clone(), totals.into_summary(&trace, steps)?)
     } else {
         let trace = arguments.part.apply(input::open(&arguments.trace)?)?;
         (
@@ -73,22 +74,17 @@ pub fn run(arguments: Arguments) -> Result<()> {
         return Ok(ui::print_json(&summary)?);
     }
     let text = ui::summary::render(&summary, trace.size_bytes(), arguments.top);
-    Ok(write!(io::stdout(), "{}{text}", ui::part_line(&trace))?)
+    let part = ui::part_line(&trace, summary.steps.is_some());
+    Ok(write!(io::stdout(), "{part}{text}")?)
 }
 
 fn print_breakdown(arguments: &Arguments, by: By) -> Result<()> {
     let whole = input::open(&arguments.trace)?;
     let trace = arguments.part.apply(whole.clone())?;
     let breakdown = ui::with_progress(&trace, || {
-        let processes = whole.processes();
-        let mains = processes.iter().zip(parts(processes));
-        let program: Vec<_> = mains
-            .filter(|(_, part)| *part == Part::Main)
-            .map(|(process, _)| process.id)
-            .collect();
         Ok(match by {
-            By::Rank => breakdown::by_rank(&trace, &program)?,
-            By::Thread => breakdown::by_thread(&trace, &program)?,
+            By::Rank => breakdown::by_rank(&trace, &Outline::of(&trace)?.program)?,
+            By::Thread => breakdown::by_thread(&trace, &Outline::of(&trace)?.program)?,
             By::Step => {
                 ensure!(!whole.steps()?.is_empty(), part::NO_STEPS);
                 breakdown::by_step(&trace, &trace.steps()?)?
@@ -99,7 +95,7 @@ fn print_breakdown(arguments: &Arguments, by: By) -> Result<()> {
         ui::print_json(&breakdown)?;
     } else {
         let text = ui::breakdown::render(&breakdown, trace.processes(), arguments.top);
-        write!(io::stdout(), "{}{text}", ui::part_line(&trace))?;
+        write!(io::stdout(), "{}{text}", ui::part_line(&trace, false))?;
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())

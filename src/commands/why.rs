@@ -32,7 +32,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         ui::print_json(&explanation)?;
     } else {
         let text = ui::causes::render(&explanation, arguments.top);
-        write!(io::stdout(), "{}{text}", ui::part_line(&trace))?;
+        let part = ui::part_line(&trace, explanation.steps.is_some());
+        write!(io::stdout(), "{part}{text}")?;
     }
     input::mention_losses(&trace, &arguments.trace);
     Ok(())

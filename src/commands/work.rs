@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use lanescope_analysis::summary::Totals;
+use lanescope_analysis::why::Outline;
 use lanescope_export::tables::partitions::{self, Layout};
 use lanescope_store::{Trace, clocks};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,10 @@ pub enum Work {
         processes: usize,
     },
     Totals,
+    /// Gives the steps, of a share that has whole ranks.
+    Steps,
+    /// Gives the times of the first rank's steps, of such a share.
+    StepTimes,
     /// Gives the reasons of the losses that it met.
     Parquet {
         folder: PathBuf,
@@ -61,6 +66,8 @@ pub fn run() -> Result<()> {
     let result = match work {
         Work::Ties { processes } => postcard::to_stdvec(&clocks::find_ties(&trace, processes)?),
         Work::Totals => postcard::to_stdvec(&Totals::of(&trace)?),
+        Work::Steps => postcard::to_stdvec(&Outline::of(&trace)?.steps()?),
+        Work::StepTimes => postcard::to_stdvec(&Outline::of(&trace)?.step_times),
         Work::Parquet {
             folder,
             layout,

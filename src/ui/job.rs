@@ -16,7 +16,7 @@ const NEGLIGIBLE_PARTS: i64 = 100;
 
 /// Renders the lines on how the time divides, which stand above the tables.
 pub fn time_lines(summary: &Summary) -> String {
-    labelled([("Apart:", apart(summary))])
+    labelled([("Steps:", steps(summary)), ("Apart:", apart(summary))])
 }
 
 /// Renders the lines that stand below the tables.
@@ -34,6 +34,33 @@ fn labelled<const N: usize>(lines: [(&str, Option<String>); N]) -> String {
         .into_iter()
         .filter_map(|(label, text)| Some(format!("{label:11}{}\n", printable(&text?))))
         .collect()
+}
+
+/// Gives the median step and the tail. A percentile is left out where it would be the slowest step.
+fn steps(summary: &Summary) -> Option<String> {
+    let steps = summary.steps.as_ref().filter(|steps| steps.steady > 0)?;
+    let mut times = vec![format!("median {}", duration(steps.median_ns))];
+    for (least_steps, name, time_ns) in [(10, "p90", steps.p90_ns), (100, "p99", steps.p99_ns)] {
+        times
+            .extend((steps.steady >= least_steps).then(|| format!("{name} {}", duration(time_ns))));
+    }
+    let noun = steps.noun();
+    let slowest = format!(
+        "slowest {} ({noun} {})",
+        duration(steps.max_ns),
+        steps.slowest
+    );
+    times.extend((steps.steady > 1).then_some(slowest));
+    Some(format!(
+        "{}, of {} by {}",
+        times.join(", "),
+        counted(
+            steps.steady,
+            &format!("steady {noun}"),
+            &format!("steady {noun}s")
+        ),
+        steps.name
+    ))
 }
 
 /// Says what the tables' self times leave out, if that is enough to matter.

@@ -34,15 +34,20 @@ fn source_line(file: &str, line: Option<u32>) -> String {
 }
 
 /// Says which part of the trace a view shows, in times as `--from` and `--to` take them. It is empty
-/// for a whole trace.
-pub fn part_line(view: &Trace) -> String {
+/// for a whole trace. `counts_steps` says whether the answer numbers the steps that it found there.
+pub fn part_line(view: &Trace, counts_steps: bool) -> String {
     if view.window().is_none() {
         return String::new();
     }
     let whole = view.unclipped();
     let [from, to, length] = [view.start_ns(), view.end_ns(), whole.end_ns()]
         .map(|time_ns| units::duration(time_ns - whole.start_ns()));
-    format!("This is the part from {from} to {to} of a trace of {length}.\n")
+    let steps = if counts_steps {
+        " Its steps are counted from 0."
+    } else {
+        ""
+    };
+    format!("This is the part from {from} to {to} of a trace of {length}.{steps}\n")
 }
 
 /// Formats a size, a rate or a time in the unit that suits it. Returns `None` for any other unit, and

@@ -312,3 +312,27 @@ def test_rocprof_syss_database_gives_back_its_samples_and_counters(rocprof_sys):
     (counts,) = database.objects(COUNTS)
     assert counts["samples"] > 0 and counts["counters"] > 0
     assert database.column("SELECT reason FROM losses WHERE code = 'not_read'") == []
+
+
+@pytest.mark.parametrize("format", ["perfetto", "chrome"])
+def test_waits_are_slices_beside_their_thread(record, tmp_path, format):
+    run = record(PYTHON, "-S", "-c", "import time; time.sleep(0.1)")
+    export(run, format, tmp_path / "out")
+    ((tid, length_ns),) = run.rows("SELECT tid, end_ns - start_ns FROM waits WHERE kind = 'sleep'")
+    drawn = """SELECT coalesce(thread.name, track.name), dur FROM slice JOIN track ON track_id = track.id
+        LEFT JOIN thread_track ON track_id = thread_track.id LEFT JOIN thread USING (utid)
+        WHERE slice.name = 'sleep' AND category = 'lanescope'"""
+    assert perfetto(tmp_path / "out", drawn, IMPORT_ERRORS) == [
+        [(f"waits of thread {tid}", pytest.approx(length_ns, abs=2))],
+        [],
+    ]
+
+
+def test_an_export_with_only_the_tables_of_the_first_release_is_whole(tmp_path):
+    export(Run(TESTS / "data/runs/v1-nccl"), "csv", tmp_path / "out")
+    expected = Run(tmp_path / "out").rows(LOSSES)
+    (tmp_path / "out/waits.csv").unlink()
+    assert Run(tmp_path / "out").rows(LOSSES) != expected
+    for table in [*TABLES[TABLES.index("clocks") + 1 :], "steps"]:
+        (tmp_path / f"out/{table}.csv").unlink(missing_ok=True)
+    assert Run(tmp_path / "out").rows(LOSSES) == expected

@@ -57,5 +57,6 @@ pub fn observe<O: why::Observer>(
         )
     })?;
     let (explanation, observer) = explainer.into_explanation(trace)?;
-    Ok((totals.into_summary(trace)?, explanation, observer))
+    let summary = totals.into_summary(trace, explanation.steps.clone())?;
+    Ok((summary, explanation, observer))
 }

@@ -29,6 +29,11 @@ impl ProcessId {
     pub fn find_in(self, processes: &[Process]) -> &Process {
         &processes[processes.partition_point(|process| process.id < self)]
     }
+
+    /// Returns where the process stands among some of a trace's, which are in order of their ids.
+    pub fn position_in(self, processes: &[Process]) -> Option<usize> {
+        (processes.binary_search_by_key(&self, |process| process.id)).ok()
+    }
 }
 
 /// One program in one process: an exec starts another, under the same pid.

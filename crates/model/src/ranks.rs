@@ -19,25 +19,23 @@ pub enum Part {
     Helper,
 }
 
-/// Returns the part of each process, by its id. The processes must be all of a trace's.
+/// Returns the part of each process. A process whose parent is not among them is taken to have none.
 pub fn parts(processes: &[Process]) -> Vec<Part> {
     let mut parts = vec![Part::Helper; processes.len()];
-    let index = |id: ProcessId| id.0 as usize;
-    let parent = |process: &Process| process.parent.and_then(|id| processes.get(index(id)));
-    for process in processes.iter().rev() {
-        if let Some(parent) = parent(process)
-            && (parts[index(process.id)] == Part::Launcher
-                || process.rank.is_some() && process.rank != parent.rank)
+    let parent_of = |process: &Process| process.parent?.position_in(processes);
+    for (own, process) in processes.iter().enumerate().rev() {
+        if let Some(parent) = parent_of(process)
+            && (parts[own] == Part::Launcher
+                || process.rank.is_some() && process.rank != processes[parent].rank)
         {
-            parts[index(parent.id)] = Part::Launcher;
+            parts[parent] = Part::Launcher;
         }
     }
-    for process in processes {
-        let is_first = parent(process).is_none_or(|parent| {
-            parts[index(parent.id)] == Part::Launcher && process.rank.is_some()
-        });
-        if is_first && parts[index(process.id)] == Part::Helper {
-            parts[index(process.id)] = Part::Main;
+    for (own, process) in processes.iter().enumerate() {
+        let is_first = parent_of(process)
+            .is_none_or(|parent| parts[parent] == Part::Launcher && process.rank.is_some());
+        if is_first && parts[own] == Part::Helper {
+            parts[own] = Part::Main;
         }
     }
     parts

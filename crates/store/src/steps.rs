@@ -8,40 +8,40 @@ use lanescope_model::Step;
 
 use crate::{Error, Result, Trace};
 
-/// Analyses a whole trace, and returns its steps.
+/// Analyses a whole trace, and returns its steps by process and number.
 pub type FindSteps =
     fn(&Trace) -> std::result::Result<Vec<Step>, Box<dyn std::error::Error + Send + Sync>>;
 
-pub(crate) struct Steps {
-    find: FindSteps,
-    /// It stays locked while the steps are sought, so that other threads wait for that one.
-    found: Mutex<Option<Arc<[Step]>>>,
+pub(crate) enum Steps {
+    /// The steps were found elsewhere, as by the workers of a cluster.
+    Known(Arc<[Step]>),
+    OnDemand {
+        find: FindSteps,
+        /// It stays locked while the steps are sought, so that other threads wait for that one.
+        found: Mutex<Option<Arc<[Step]>>>,
+    },
 }
 
 impl Steps {
-    pub fn new(find: FindSteps) -> Self {
-        Self {
-            find,
-            found: Mutex::default(),
-        }
-    }
-
     pub fn of(&self, whole: &Trace) -> Result<Arc<[Step]>> {
-        let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
+        let (find, found) = match self {
+            Self::Known(steps) => return Ok(steps.clone()),
+            Self::OnDemand { find, found } => (*find, found),
+        };
+        let mut found = found.lock().unwrap_or_else(PoisonError::into_inner);
         match &*found {
             Some(steps) => Ok(steps.clone()),
-            None => Ok(found.insert(self.load(whole)?.into()).clone()),
+            None => Ok(found.insert(Self::load(whole, find)?.into()).clone()),
         }
     }
 
-    fn load(&self, whole: &Trace) -> Result<Vec<Step>> {
+    fn load(whole: &Trace, find: FindSteps) -> Result<Vec<Step>> {
         let mut failure = None;
         let file = whole.cached_file("steps", |mut file| {
-            let mut steps = (self.find)(whole).map_err(|cause| {
+            let steps = find(whole).map_err(|cause| {
                 failure = Some(Error::Steps(cause));
                 io::ErrorKind::Other
             })?;
-            steps.sort_by_key(|step| (step.process, step.step));
             file.write_all(&postcard::to_stdvec(&steps).map_err(io::Error::other)?)
         });
         let steps = file.and_then(|mut file| {

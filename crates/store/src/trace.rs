@@ -228,10 +228,21 @@ impl Trace {
 
 /// The table that is derived from the others.
 impl Trace {
-    /// Returns a handle that calls `find` when its steps are first asked for. Any other has no steps.
+    /// Returns a handle that calls `find` when its steps are first asked for.
     pub fn with_steps_from(self, find: FindSteps) -> Self {
         Self {
-            steps: Some(Arc::new(Steps::new(find))),
+            steps: Some(Arc::new(Steps::OnDemand {
+                find,
+                found: Mutex::default(),
+            })),
+            ..self
+        }
+    }
+
+    /// Returns a handle that has these steps, which must be in order of their process and number.
+    pub fn with_steps(self, steps: Vec<Step>) -> Self {
+        Self {
+            steps: Some(Arc::new(Steps::Known(steps.into()))),
             ..self
         }
     }

@@ -27,7 +27,7 @@ export function overviewView(overview, goTo) {
   const top = (name, rows = summary[name]) => {
     const { title, columns } = all[name];
     const brief = columns.filter(
-      (column) => !["Mean", "Longest", "Domain", "Off CPU"].includes(column.title),
+      (column) => !["Mean", "Longest", "Domain", "Off CPU", "Idle", "In imports"].includes(column.title),
     );
     const more =
       rows.length > MAX_ROWS &&

@@ -56,7 +56,9 @@ export function lists(goTo, isBrief = false) {
       columns: [
         name("Function", ({ kind, file }) => ({ kinds: kind, file })),
         placeColumn,
-        barred(timeColumn("Self", "self_ns")),
+        barred(numberColumn("Self", (row) => row.self_ns - row.self_idle_ns - row.self_import_ns, duration)),
+        timeColumn("Idle", "self_idle_ns"),
+        timeColumn("In imports", "self_import_ns"),
         total,
         calls,
         ...spread,
@@ -73,7 +75,22 @@ export function lists(goTo, isBrief = false) {
       columns: [
         name("Copy", ({ kind }) => ({ kinds: kind })),
         numberColumn("Size", (row) => row.bytes, bytes),
+        numberColumn(
+          "Rate",
+          (row) => (row.total_ns > 0 ? (row.bytes * 1e9) / row.total_ns : 0),
+          (rate) => `${bytes(rate)}/s`,
+        ),
         ...timing,
+      ],
+    },
+    files: {
+      title: "Files",
+      columns: [
+        text("File", "path", true),
+        barred(total),
+        calls,
+        numberColumn("Read", (row) => row.read_bytes, bytes),
+        numberColumn("Written", (row) => row.written_bytes, bytes),
       ],
     },
     sampled_functions: {

@@ -1,5 +1,6 @@
 //! `--scheduler`: shares a run's processes out among the workers of a Dask cluster, and gathers what they find.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -7,8 +8,9 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow, bail};
+use lanescope_analysis::why::StepTimes;
 use lanescope_ingest::run::Run;
-use lanescope_model::Process;
+use lanescope_model::{Process, Step};
 use lanescope_store::{Trace, clocks};
 use serde::de::DeserializeOwned;
 
@@ -76,20 +78,46 @@ impl Cluster {
         Ok(Trace::open_run_with(&path, clocks::fit(&trace, ties))?)
     }
 
+    /// Returns the steps of all ranks, by process and number.
+    pub fn steps(&self, trace: &Trace) -> Result<Vec<Step>> {
+        let mut steps = Vec::new();
+        let take = |share: Vec<Step>| steps.extend(share);
+        self.gather_shares(trace, &Work::Steps, &shares_of_ranks(trace), take)?;
+        steps.sort_by_key(|step| (step.process, step.step));
+        Ok(steps)
+    }
+
+    /// Returns the times of the first rank's steps.
+    pub fn step_times(&self, trace: &Trace) -> Result<Option<StepTimes>> {
+        let mut times = None;
+        let mut first = shares_of_ranks(trace);
+        first.truncate(1);
+        self.gather_shares(trace, &Work::StepTimes, &first, |share| times = share)?;
+        Ok(times)
+    }
+
     /// `take` gets the result of each share, in the order of their processes.
     pub fn gather<T: DeserializeOwned>(
         &self,
         trace: &Trace,
         work: &Work,
+        take: impl FnMut(T),
+    ) -> Result<()> {
+        self.gather_shares(trace, work, &shares(run_of(trace)?, trace), take)
+    }
+
+    fn gather_shares<T: DeserializeOwned>(
+        &self,
+        trace: &Trace,
+        work: &Work,
+        shares: &[Vec<Process>],
         mut take: impl FnMut(T),
     ) -> Result<()> {
-        let run = trace
-            .as_run()
-            .context("only a run can be read on a cluster")?;
-        let (python, shares, mut complaints) =
-            (python(), shares(run, trace), tempfile::tempfile()?);
+        let run = run_of(trace)?;
+        let python = python();
+        let mut complaints = tempfile::tempfile()?;
         let mut tasks = tempfile::tempfile()?;
-        for share in &shares {
+        for share in shares {
             let task = Task::encode(work, run.share(share)?)?;
             tasks.write_all(&[&(task.len() as u64).to_le_bytes()[..], &task].concat())?;
         }
@@ -139,13 +167,38 @@ fn read_result(results: &mut impl Read) -> io::Result<Vec<u8>> {
 }
 
 /// Runs of whole processes, of about one size.
-fn shares<'a>(run: &Run, trace: &'a Trace) -> Vec<&'a [Process]> {
+fn shares(run: &Run, trace: &Trace) -> Vec<Vec<Process>> {
     let (least_bytes, mut bytes) = (trace.size_bytes().div_ceil(MAX_TASKS), 0);
     let is_last = |process: &Process| {
         bytes += run.size_bytes_of(process.id);
         (bytes >= least_bytes).then(|| bytes = 0).is_some()
     };
-    trace.processes().split_inclusive(is_last).collect()
+    let shares = trace.processes().split_inclusive(is_last);
+    shares.map(Vec::from).collect()
+}
+
+/// Returns shares that each have whole ranks, in the ranks' order. The processes with no rank are a
+/// share only if there are no others, since in a job they are its launchers.
+fn shares_of_ranks(trace: &Trace) -> Vec<Vec<Process>> {
+    let mut by_rank = BTreeMap::<_, Vec<_>>::new();
+    for process in trace.processes() {
+        by_rank.entry(process.rank).or_default().push(process);
+    }
+    if by_rank.len() > 1 {
+        by_rank.remove(&None);
+    }
+    let ranks = Vec::from_iter(by_rank.into_values());
+    let ranks_per_share = ranks.len().div_ceil(MAX_TASKS as usize).max(1);
+    let share = |ranks: &[Vec<&Process>]| {
+        let mut processes = Vec::from_iter(ranks.concat().into_iter().cloned());
+        processes.sort_by_key(|process| process.id);
+        processes
+    };
+    ranks.chunks(ranks_per_share).map(share).collect()
+}
+
+fn run_of(trace: &Trace) -> Result<&Run> {
+    (trace.as_run()).context("only a run can be read on a cluster")
 }
 
 /// The one that is named, or the one whose environment the wheel went into, or the one on the search path.

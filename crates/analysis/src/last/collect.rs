@@ -55,7 +55,8 @@ impl Fold for Endings {
             threads = Vec::new();
             streams = Vec::new();
         }
-        let part = self.parts[process.id.0 as usize];
+        let position = process.id.position_in(self.trace.processes());
+        let part = self.parts[position.expect("the process is one of the trace's")];
         let is_member = part == Part::Main || !progress.is_empty();
         progress.finish(self.communicators_each);
         if self.replaced.contains(&process.id)

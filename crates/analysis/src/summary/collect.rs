@@ -24,10 +24,14 @@ use crate::fold::{self, Fold};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
 use crate::thread_time::apart::{self, Apart};
 use crate::trust::{doubts, failures};
+use crate::why::{Explainer, Outline, StepTimes};
 use crate::{Error, Result};
 
 pub fn summarize(trace: &Trace) -> Result<Summary> {
-    fold::over_trace(trace, || Totals::new(trace))?.into_summary(trace)
+    let (explainer, totals) =
+        fold::over_trace(trace, || (Explainer::new(trace, ()), Totals::new(trace)))?;
+    let steps = Outline::new(explainer, trace)?.step_times;
+    totals.into_summary(trace, steps)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -360,7 +364,7 @@ impl Totals {
         self.hardware.settle()
     }
 
-    pub fn into_summary(mut self, trace: &Trace) -> Result<Summary> {
+    pub fn into_summary(mut self, trace: &Trace, steps: Option<StepTimes>) -> Result<Summary> {
         self.hardware.share_out_samples(trace)?;
         let Counts {
             paused_ns,
@@ -379,6 +383,7 @@ impl Totals {
             samples,
             devices,
             losses,
+            steps,
             ..Summary::default()
         };
         summary.cost = trace.is_run().then(|| self.short_spans.into_cost(&summary));

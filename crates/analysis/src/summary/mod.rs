@@ -16,6 +16,7 @@ pub use limits::{KernelMetrics, Limit, MetricValue, Withheld};
 use serde::{Deserialize, Serialize};
 
 use crate::trust::Failure;
+use crate::why::StepTimes;
 
 /// Every list but `processes` and `devices` has its largest entry first.
 #[derive(Debug, Default, Serialize)]
@@ -67,6 +68,8 @@ pub struct Summary {
     pub idle_ns: i64,
     /// The stretch that all figures are for. It is `None` if they are for the whole trace.
     pub part: Option<TracePart>,
+    /// The steps of the program's first process, if it has any.
+    pub steps: Option<StepTimes>,
 }
 
 impl Summary {

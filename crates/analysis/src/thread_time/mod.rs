@@ -11,8 +11,8 @@ mod imports;
 mod stretches;
 mod waiting;
 
-use lanescope_knowledge::role::Role;
-use lanescope_model::{Sample, SiteCache, Sites, SpanKind};
+use lanescope_knowledge::role::{self, Role};
+use lanescope_model::{Sample, SiteCache, Sites};
 use serde::{Deserialize, Serialize};
 
 pub use self::imports::Imports;
@@ -60,17 +60,22 @@ impl SamplePurposes {
     /// For work, that is the leaf.
     pub fn of(&mut self, sample: &Sample, sites: &Sites) -> (Purpose, usize) {
         let leaf = sample.functions.len().saturating_sub(1);
+        let mut found = (Purpose::Work, leaf);
         for (position, function) in sample.functions.iter().enumerate() {
             let purpose = self.0.get(sites, *function, |site| {
-                Purpose::of(site.span_name(SpanKind::Python).role())
+                let file = site.file.as_deref().unwrap_or_default();
+                Purpose::of(role::of_sampled(&site.name, file, site.is_library))
             });
-            // A runtime's threads spin in it while they wait, but they also call the user's code
-            // from it.
-            let only_calls = purpose == Purpose::Idle && sample.on_cpu && position < leaf;
-            if purpose != Purpose::Work && !only_calls {
-                return (purpose, position);
+            // A runtime's threads wait in it, but they also run the program's code from it. So they
+            // are idle only if they spin in the runtime itself, or block in a library below it.
+            match purpose {
+                Purpose::Import | Purpose::Synchronize => return (purpose, position),
+                Purpose::Idle if sample.on_cpu && position < leaf => {}
+                Purpose::Idle if found.0 == Purpose::Work => found = (purpose, position),
+                Purpose::Work if !sites[*function].is_library => found = (purpose, leaf),
+                Purpose::Idle | Purpose::Work => {}
             }
         }
-        (Purpose::Work, leaf)
+        found
     }
 }

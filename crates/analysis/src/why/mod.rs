@@ -12,6 +12,7 @@ mod explainer;
 mod findings;
 mod idle;
 mod observer;
+mod outline;
 mod predict;
 mod process;
 mod program;
@@ -22,13 +23,14 @@ mod windows;
 
 use lanescope_model::{Loss, ProcessId, Step};
 use lanescope_store::Trace;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::cause::Cause;
 pub(crate) use self::explainer::Explainer;
 pub use self::observer::{BlameId, Observer, Piece};
+pub use self::outline::Outline;
 pub use self::predict::{Matches, Prediction, SpeedUp};
-use self::program::{Model, members};
+use self::program::members;
 use crate::last::Absence;
 use crate::trust::Failure;
 use crate::{Error, Result, fold};
@@ -40,26 +42,14 @@ pub fn explain(trace: &Trace) -> Result<Explanation> {
         .0)
 }
 
-fn model_of(trace: &Trace) -> Result<Model> {
-    let mut explainer = fold::over_trace(trace, || Explainer::new(trace, ()))?;
-    Ok(explainer.take_model()?.0)
-}
-
 /// Lists the steps of the program, by process and then in order of time.
 pub fn steps(trace: &Trace) -> Result<Vec<Step>> {
-    let model = model_of(trace)?;
-    let mut program = members::of(&model, trace);
-    program.sort_by_key(|track| track.process);
-    let mut steps = Vec::new();
-    for track in program {
-        steps.append(&mut model.steps_of(track).map_err(Error::Spill)?);
-    }
-    Ok(steps)
+    Outline::of(trace)?.steps()
 }
 
 /// Predicts what the given speed-ups would gain together.
 pub fn predict(trace: &Trace, speed_ups: &[SpeedUp]) -> Result<Prediction> {
-    let model = model_of(trace)?;
+    let (model, _) = fold::over_trace(trace, || Explainer::new(trace, ()))?.take_model()?;
     predict::predict(&model, trace, &members::of(&model, trace), speed_ups).map_err(Error::Spill)
 }
 
@@ -118,7 +108,7 @@ pub struct Finding {
 }
 
 /// The lengths of a process's steady steps. A step lasts until its device work is done too.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StepTimes {
     pub process: ProcessId,
     /// The function, marker or op that occurs once in each step.

@@ -32,7 +32,7 @@ const ROWS_PER_STEP: usize = 4096;
 /// Writes a folder with a file for each table, or for a job with ranks a folder of partitions.
 pub fn export(trace: &Trace, window: &RangeInclusive<i64>, path: &Path) -> Result<LeftOut> {
     if partitions::has_ranks(trace) {
-        partitions::export(trace, path, |root, layout| {
+        partitions::export(trace, window, path, |root, layout| {
             partitions::write_processes(trace, window, root, layout)
         })?;
     } else {

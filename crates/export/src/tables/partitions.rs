@@ -64,6 +64,7 @@ pub(super) fn has_ranks(trace: &Trace) -> bool {
 /// `fill` must see to it that [`write_processes`] is called for all of the trace's processes.
 pub fn export(
     trace: &Trace,
+    window: &RangeInclusive<i64>,
     path: &Path,
     fill: impl FnOnce(&Path, Layout) -> Result<()>,
 ) -> Result<()> {
@@ -74,6 +75,8 @@ pub fn export(
     destination::folder(path, Parquet::is_file_name, |root| {
         fs::create_dir(root.join(DRAFTS))?;
         fill(&std::path::absolute(root)?, layout)?;
+        let derived = TABLES.iter().filter(|table| table.is_derived());
+        write_tables(trace, window, root, layout, derived)?;
         let header = trace.header_batch();
         for table in TABLES {
             // An empty table gets a file too, so that it still has its columns.
@@ -98,9 +101,20 @@ pub fn write_processes(
     root: &Path,
     layout: Layout,
 ) -> Result<()> {
+    let recorded = TABLES.iter().filter(|table| !table.is_derived());
+    write_tables(trace, window, root, layout, recorded)
+}
+
+fn write_tables(
+    trace: &Trace,
+    window: &RangeInclusive<i64>,
+    root: &Path,
+    layout: Layout,
+    tables: impl Iterator<Item = &'static Table>,
+) -> Result<()> {
     let drafts = tempfile::tempdir_in(root.join(DRAFTS))?;
     let name_of = |process: ProcessId| format!("process-{}.parquet", process.0);
-    for table in TABLES {
+    for table in tables {
         let reader = TableReader::new(trace, table, window);
         let sources = reader.sources()?;
         let by_process = || {

@@ -28,13 +28,13 @@ pub fn of<'a>(model: &'a Model, trace: &Trace) -> Vec<&'a Track> {
     groups.filter_map(|tracks| choose(tracks, trace)).collect()
 }
 
-/// Lists the process's parent, that one's parent, and so on.
+/// Lists the process's parent, that one's parent, and so on, as far as the trace has them.
 pub fn ancestors(trace: &Trace, process: ProcessId) -> impl Iterator<Item = ProcessId> {
     let parent_of = |process: &ProcessId| {
         trace
             .process(*process)
             .parent
-            .filter(|parent| parent < process)
+            .filter(|parent| parent < process && parent.position_in(trace.processes()).is_some())
     };
     std::iter::successors(parent_of(&process), parent_of)
 }
