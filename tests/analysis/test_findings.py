@@ -48,10 +48,8 @@ def test_a_loop_with_no_name_has_steps_that_hold_all_of_its_body(tmp_path):
         return [("load", 1000), ("fit", 4000), *[("save", 50_000)] * (number % 10 == 9)]
 
     run = loop(body, 30).write(tmp_path / "trace.json")
-    rows = run.sql("SELECT (end_ns - start_ns) / 1000000 AS ms, steady FROM steps ORDER BY step")
-    assert [(row["ms"], row["steady"]) for row in rows] == [
-        (55 if n % 10 == 9 else 5, int(n > 0)) for n in range(30)
-    ]
+    rows = run.rows("SELECT (end_ns - start_ns) / 1000000 AS ms, steady FROM steps ORDER BY step")
+    assert rows == [(55 if n % 10 == 9 else 5, int(n > 0)) for n in range(30)]
     explanation = run.why()
     assert (explanation["steps"]["median_ns"], explanation["steps"]["slow"]) == (5_002_000, 3)
     assert first(explanation) == ("host busy", "save", pytest.approx(100 * 150 / 295, abs=0.2))
