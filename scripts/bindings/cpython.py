@@ -25,7 +25,7 @@ CONSTANTS = [
     *(f"METH_{name}" for name in ("VARARGS", "KEYWORDS", "NOARGS", "O", "FASTCALL")),
     *(
         f"CO_{name}"
-        for name in ("OPTIMIZED", "GENERATOR", "COROUTINE", "ITERABLE_COROUTINE", "ASYNC_GENERATOR")
+        for name in ("OPTIMIZED", "VARARGS", "GENERATOR", "COROUTINE", "ITERABLE_COROUTINE", "ASYNC_GENERATOR")
     ),
     *(f"PyTrace_{name}" for name in ("CALL", "RETURN", "C_RETURN")),
     "PYMEM_DOMAIN_RAW",
@@ -99,10 +99,12 @@ def object_layout() -> Rust:
             "PyTypeObject",
             type_name="tp_name",
             type_new="tp_new",
+            type_init="tp_init",
             type_vectorcall_offset="tp_vectorcall_offset",
         ),
         **offsets("PyCFunctionObject", built_in_definition="m_ml", built_in_self="m_self"),
         **offsets("PyMethodDescrObject", descriptor_definition="d_method"),
+        **offsets("PyMethodObject", method_self="im_self"),
     )
 
 
@@ -129,6 +131,8 @@ def code_layout(minor: int) -> Rust:
         first_line="co_firstlineno",
         flags="co_flags",
         constants="co_consts",
+        positional_count="co_argcount",
+        keyword_only_count="co_kwonlyargcount",
         line_table="co_linetable" if minor >= 10 else "co_lnotab",
     )
     return struct("CodeLayout", **fields)
@@ -139,18 +143,19 @@ def frame_layout(minor: int) -> Rust:
         unit = "sizeof(_Py_CODEUNIT)" if minor == 10 else "1"
         return struct(
             "FrameLayout",
-            **offsets("PyFrameObject", code="f_code", previous="f_back"),
+            **offsets("PyFrameObject", code="f_code", previous="f_back", locals="f_localsplus"),
             code_tag_mask="0",
             instruction=struct(
                 "Instruction::Index", **offsets("PyFrameObject", offset="f_lasti"), unit_bytes=unit
             ),
             owner=NONE,
             in_frame_object=NONE,
+            suspension=suspension(minor),
         )
     frame = "_PyInterpreterFrame"
     return struct(
         "FrameLayout",
-        **offsets(frame, code="f_executable" if minor >= 13 else "f_code", previous="previous"),
+        **offsets(frame, code="f_executable" if minor >= 13 else "f_code", previous="previous", locals="localsplus"),
         code_tag_mask="Py_TAG_BITS" if minor >= 14 else "0",
         instruction=struct(
             "Instruction::Pointer",
@@ -163,6 +168,33 @@ def frame_layout(minor: int) -> Rust:
             )
         ),
         in_frame_object=some("offsetof(PyFrameObject, f_frame)"),
+        suspension=suspension(minor),
+    )
+
+
+def suspension(minor: int) -> Rust:
+    if minor >= 12:
+        return NONE
+    if minor == 9:
+        return some(struct("Suspension::StackPointer", **offsets("PyFrameObject", offset="f_stacktop")))
+    offset = (
+        "offsetof(PyFrameObject, f_state)"
+        if minor == 10
+        else "offsetof(PyGenObject, gi_frame_state) - offsetof(PyGenObject, gi_iframe)"
+    )
+    return some(struct("Suspension::State", offset=offset, suspended="FRAME_SUSPENDED"))
+
+
+def exception_layout() -> Rust:
+    return struct(
+        "ExceptionLayout",
+        **offsets("PyBaseExceptionObject", arguments="args"),
+        **offsets(
+            "PyTracebackObject",
+            traceback_next="tb_next",
+            traceback_frame="tb_frame",
+            traceback_offset="tb_lasti",
+        ),
     )
 
 
@@ -180,6 +212,7 @@ def thread_layout(minor: int) -> Rust:
             next="next",
             interpreter="interp",
             pthread="thread_id",
+            context="context",
             tracing_depth="tracing",
             profile_function="c_profilefunc",
             profile_object="c_profileobj",
@@ -220,13 +253,14 @@ def layout(build: str) -> Rust:
         code=code_layout(minor),
         frame=frame_layout(minor),
         thread=thread_layout(minor),
+        exception=exception_layout(),
     )
 
 
 def evaluate(build: str, expressions: list[str]) -> dict[str, str]:
     """Compiles and runs a program that prints each expression, against the headers of `build`."""
     headers = ROOT / f".tools/python/{build}/include/python{build}"
-    prints = "".join(f'printf("%zu\\n", (size_t)({expression}));\n' for expression in expressions)
+    prints = "".join(f'printf("%td\\n", (ptrdiff_t)({expression}));\n' for expression in expressions)
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "program"
         subprocess.run(

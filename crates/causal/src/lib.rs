@@ -122,6 +122,7 @@ pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
     let options = Options {
         causal: true,
         python_calls: false,
+        python_lines: false,
         api: ApiLevel::Off,
         gpu: Runtimes::None,
         ..Options::default()

@@ -1,8 +1,7 @@
 //! Rows that only a Python program has: the lines that its threads were on, its asyncio tasks, and
 //! the exception that ended it.
 
-use std::num::NonZeroU32;
-
+pub use lanescope_format::record::python::TaskNumber;
 use serde::{Deserialize, Serialize};
 
 use crate::SiteRef;
@@ -15,20 +14,6 @@ pub struct LineSample {
     pub time_ns: i64,
     /// Gives the function, file and line of the innermost frame of the user's.
     pub location: SiteRef,
-}
-
-/// Numbers an asyncio task within its process, from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct TaskNumber(pub NonZeroU32);
-
-impl TaskNumber {
-    pub fn new(number: u32) -> Option<Self> {
-        NonZeroU32::new(number).map(Self)
-    }
-
-    pub fn get(self) -> u32 {
-        self.0.get()
-    }
 }
 
 /// The life of an asyncio task. Its row comes after those of its suspensions. Whenever the task is

@@ -25,6 +25,8 @@ pub struct Stat {
     pub birth: u64,
     /// The time that its own threads have run, in the program and in the kernel.
     pub cpu_time: Duration,
+    /// Whether it is on a core or ready for one. For a process, this is true of its first thread.
+    pub is_runnable: bool,
     flags: u64,
 }
 
@@ -48,6 +50,7 @@ impl Stat {
             parent_pid,
             birth,
             cpu_time,
+            is_runnable: state == "R",
             flags,
         })
     }

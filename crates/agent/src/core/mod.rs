@@ -22,5 +22,5 @@ pub mod side_stack;
 pub mod source;
 pub mod standalone;
 pub mod thread_block;
-mod thread_exit;
+pub mod thread_exit;
 pub mod threads;

@@ -3,6 +3,8 @@
 //! It covers a source's life, and not its events. A source hooks the program by its own means and
 //! writes through the [`recorder`](super::recorder), so no event passes through a dynamic call.
 
+use std::time::Duration;
+
 use lanescope_format::record::Record;
 
 use crate::core::guard;
@@ -51,6 +53,13 @@ pub trait Source: Sync {
     /// go through `write`, which never waits, and returns false if the pool had no room.
     fn observe(&self, _write: &mut dyn FnMut(Record) -> bool) {}
 
+    /// Returns a watcher, for a source that must look at the program more often than
+    /// [`Self::observe`] lets it. The saver thread calls this as it starts, and drops the watcher as
+    /// it ends. `may_keep_files_open` says whether that thread has a descriptor table of its own.
+    fn watcher(&self, _may_keep_files_open: bool) -> Option<Box<dyn Watcher>> {
+        None
+    }
+
     /// The calling thread is ending, and the source must free its part of the thread block. This
     /// comes only to threads that have recorded or have a side stack, and may come several times.
     fn thread_ending(&self) {}
@@ -74,6 +83,13 @@ pub trait Source: Sync {
     /// Once all sources have stopped, the recorder reads as paused for good. So a source that only
     /// writes from its hooks, and obeys pauses, has nothing to do here.
     fn stop(&self) {}
+}
+
+/// Looks at the program from the saver thread, between saves.
+pub trait Watcher {
+    /// Takes one look, and writes as [`Source::observe`] does. Returns the time until the next look,
+    /// or `None` if that can wait until the thread wakes to save.
+    fn look(&mut self, write: &mut dyn FnMut(Record) -> bool) -> Option<Duration>;
 }
 
 pub type List = &'static [&'static dyn Source];

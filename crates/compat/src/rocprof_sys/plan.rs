@@ -291,6 +291,7 @@ fn options(settings: &Settings, categories: &[&str]) -> Result<Options> {
     let has_ops = has(category::KERNEL) || has(category::COPY) || has(category::ALLOCATION);
     let mut options = Options {
         python_calls: has(category::PYTHON),
+        python_lines: false,
         python_on_request: true,
         api: if has(category::API) {
             ApiLevel::All

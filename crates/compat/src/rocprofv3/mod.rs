@@ -315,6 +315,7 @@ fn options(arguments: &Arguments, selection: &Selection) -> Options {
     let has_ops = has(Domain::Kernel) || has(Domain::Copy) || has(Domain::Allocation);
     Options {
         python_calls: false,
+        python_lines: false,
         api: if has(Domain::HipApi) {
             ApiLevel::All
         } else {

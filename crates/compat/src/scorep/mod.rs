@@ -227,6 +227,7 @@ fn check_files(arguments: &Arguments) -> Result<()> {
 fn options(arguments: &Arguments, settings: &Settings) -> Options {
     Options {
         python_calls: !arguments.is_dummy,
+        python_lines: false,
         python_on_request: arguments.starts_off,
         python_names: PythonNames::ByModule,
         garbage_collections: false,

@@ -168,6 +168,7 @@ impl Arguments {
             || self.tables().any(|table| table != Table::HostTiming);
         Options {
             python_calls: false,
+            python_lines: false,
             api: if has_calls {
                 ApiLevel::All
             } else {

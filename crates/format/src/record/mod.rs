@@ -13,6 +13,7 @@ pub mod files;
 mod markers;
 pub mod metrics;
 pub mod mpi;
+pub mod python;
 mod sites;
 mod stacks;
 mod tasks;
@@ -266,6 +267,27 @@ pub enum Record<'a> {
         site: SiteId,
         arguments: Text<'a>,
     },
+    /// Gives the user's line behind each [long](python::LONG_CALL_NS) Python call that ends on this
+    /// stream from now on. It is `None` for calls that no frame of the user's encloses.
+    CalledFrom(Option<SiteId>),
+    /// A running Python thread is on this line, in its innermost frame of the user's.
+    LineSample {
+        tid: u32,
+        line: PythonLine<'a>,
+    },
+    /// A sample whose innermost Python frame of the user's is one of `function`, and is on `line`.
+    SampleWithUserLine {
+        sample: Sample<'a>,
+        function: SiteId,
+        line: u32,
+    },
+    Turn(python::Turn),
+    /// A Python exception has left the thread's outermost frame.
+    Exception {
+        name: Text<'a>,
+        message: Text<'a>,
+        location: Option<SiteId>,
+    },
 }
 
 impl<'a> Record<'a> {
@@ -315,6 +337,7 @@ impl<'a> Record<'a> {
             } => (name, [Some(unit), None, None]),
             Self::Loss { reason: name, .. }
             | Self::Parameter { name, .. }
+            | Self::Exception { name, .. }
             | Self::CodeSite { name, .. }
             | Self::ThreadName { name, .. }
             | Self::DeviceName { name, .. } => (name, [None, None, None]),

@@ -41,7 +41,8 @@ pub enum SiteKind {
     PythonFunction,
     ApiFunction,
     Kernel,
-    /// A file and line with no name, such as the line that a launch came from.
+    /// A file and line, such as the line that a launch came from. Its name is empty, or else that of
+    /// the line's function.
     Line,
     /// Work that the language does by itself, such as a garbage collection.
     Runtime,

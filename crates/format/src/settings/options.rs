@@ -65,6 +65,10 @@ pub struct Options {
     /// Python's garbage collections are recorded along with its calls.
     #[serde(rename = "gc")]
     pub garbage_collections: bool,
+    /// Python's lines are sampled, and the exception that ends a program is recorded. Python's calls
+    /// come with the lines that made the long ones, and with their asyncio tasks.
+    #[serde(rename = "lines")]
+    pub python_lines: bool,
     pub api: ApiLevel,
     /// API calls are recorded with their arguments and results.
     #[serde(rename = "args")]
@@ -131,6 +135,7 @@ impl Default for Options {
             python_on_request: false,
             python_names: PythonNames::Qualified,
             garbage_collections: true,
+            python_lines: true,
             api: ApiLevel::Work,
             arguments: false,
             gpu: Runtimes::All,

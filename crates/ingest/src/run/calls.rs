@@ -8,13 +8,14 @@ use std::num::NonZeroU32;
 use std::ops::Range;
 
 use lanescope_format::block::Events;
+use lanescope_format::record::python::LONG_CALL_NS;
 use lanescope_format::record::{MarkerId, RunningTasks, SiteId, TaskId};
 use lanescope_format::word::Tag;
 
 use super::clock::Clock;
 use super::definitions::Definitions;
 use super::open_markers::{Ended, OpenMarkers};
-use lanescope_model::{Detail, SiteRef, Span, SpanKind};
+use lanescope_model::{Detail, SiteRef, Span, SpanKind, TaskNumber};
 
 /// A span that has begun.
 #[derive(Clone, Copy)]
@@ -23,6 +24,7 @@ pub struct Open {
     pub site: SiteRef,
     pub location: SiteRef,
     pub detail: Detail,
+    task: Option<TaskNumber>,
     pub start_ns: i64,
     /// Whether the call has an entry on its thread's stack of arguments.
     has_arguments: bool,
@@ -40,10 +42,30 @@ impl Open {
             site,
             location: site,
             detail: Detail::None,
+            task: None,
             start_ns,
             has_arguments: false,
             inner_ns: 0,
             hidden_above: 0,
+        }
+    }
+
+    /// Makes the span one of the task whose turn is the innermost of `turns`.
+    #[inline(always)]
+    pub fn within(self, turns: &[TaskNumber]) -> Self {
+        Self {
+            task: turns.last().copied(),
+            ..self
+        }
+    }
+
+    /// Gives a Python call that returns at `end_ns` the user's line behind it, if it was long.
+    #[inline(always)]
+    fn note_caller(&mut self, end_ns: i64, caller: Option<SiteRef>) {
+        if end_ns - self.start_ns >= LONG_CALL_NS
+            && let (SpanKind::Python, Detail::None, Some(line)) = (self.kind, self.detail, caller)
+        {
+            self.detail = Detail::Caller(line);
         }
     }
 
@@ -74,6 +96,7 @@ impl Open {
             site,
             location,
             detail,
+            task,
             start_ns,
             inner_ns,
             ..
@@ -93,7 +116,7 @@ impl Open {
             recursive: false,
             detached: false,
             misnested: false,
-            task: None,
+            task,
         }
     }
 }
@@ -138,6 +161,10 @@ pub struct ThreadState {
     ended_early: Vec<(SiteRef, i64)>,
     arguments: Vec<Vec<u8>>,
     pub markers: OpenMarkers,
+    /// The user's line behind the long Python calls that end now.
+    pub caller: Option<SiteRef>,
+    /// The asyncio tasks that are running, the innermost last.
+    pub turns: Vec<TaskNumber>,
 }
 
 impl ThreadState {
@@ -150,6 +177,8 @@ impl ThreadState {
             ended_early: Vec::new(),
             arguments: Vec::new(),
             markers: OpenMarkers::default(),
+            caller: None,
+            turns: Vec::new(),
         }
     }
 
@@ -164,7 +193,7 @@ impl ThreadState {
     #[inline(always)]
     pub fn enter(&mut self, call: Open, counts: &mut OpenCounts) {
         *counts.of(call.site) += 1;
-        self.calls.push(call);
+        self.calls.push(call.within(&self.turns));
     }
 
     /// Reads on while events are calls that nest and have nothing but a site, as nearly all do. It
@@ -187,6 +216,8 @@ impl ThreadState {
             mut now_ns,
             ref mut calls,
             ref markers,
+            caller: caller_line,
+            ref turns,
             ..
         } = *self;
         let to_nanos = clock.along_line();
@@ -211,7 +242,7 @@ impl ThreadState {
             }
             if head.tag() == Tag::Enter {
                 *open += 1;
-                calls.push(Open::new(kind, site, time_ns));
+                calls.push(Open::new(kind, site, time_ns).within(turns));
             } else {
                 let is_plain = |top: &mut Open| {
                     top.site == site
@@ -219,9 +250,10 @@ impl ThreadState {
                         && !top.has_arguments
                         && top.start_ns > plain_from_ns
                 };
-                let Some(call) = calls.pop_if(is_plain) else {
+                let Some(mut call) = calls.pop_if(is_plain) else {
                     return false;
                 };
+                call.note_caller(time_ns, caller_line);
                 *open -= 1;
                 if let Some(caller) = calls.last_mut() {
                     caller.inner_ns += time_ns - call.start_ns;
@@ -271,10 +303,17 @@ impl ThreadState {
             .last()
             .is_some_and(|top| top.site == site && top.hidden_above == 0);
         if is_top && (kind != SpanKind::Native || self.ended_early.is_empty()) {
+            self.note_caller(self.calls.len() - 1);
             self.close_call(self.now_ns, false, output);
             return 0;
         }
         self.exit_out_of_turn(site, kind, output)
+    }
+
+    /// Gives the open call with this index its caller's line, as it is seen to return.
+    #[inline(always)]
+    fn note_caller(&mut self, index: usize) {
+        self.calls[index].note_caller(self.now_ns, self.caller);
     }
 
     /// Native calls nest among themselves, but not always with the others: an interpreter's own
@@ -301,6 +340,7 @@ impl ThreadState {
             self.ended_early.pop_if(is_owed);
             return 0;
         };
+        self.note_caller(index);
         let inner = &self.calls[index + 1..];
         if self.calls[index].is_native_function()
             && inner.iter().any(|call| !call.is_native_function())
@@ -359,8 +399,10 @@ impl ThreadState {
         });
     }
 
-    /// Ends every open call as unfinished.
+    /// Ends every open call as unfinished, and forgets what events that are missing may have changed.
     pub fn abandon_calls(&mut self, end_ns: i64, output: &mut Output) {
+        self.caller = None;
+        self.turns.clear();
         self.ended_early.clear();
         while !self.calls.is_empty() {
             self.close_call(end_ns.max(self.now_ns), true, output);

@@ -24,6 +24,7 @@ mod names;
 mod open_markers;
 mod recent;
 mod samples;
+mod tasks;
 
 use std::fs::File;
 use std::io;

@@ -1,19 +1,28 @@
-//! Turns a process's stack samples into rows.
+//! Turns a process's samples of stacks and of lines into rows.
 
 use std::sync::Arc;
 
 use lanescope_format::record::code;
-use lanescope_format::record::{self, SiteId};
+use lanescope_format::record::{self, PythonLine, SiteId};
 use rustc_hash::FxHashMap;
 
 use super::clock::TIME_LIMIT;
 use super::definitions::Definitions;
-use lanescope_model::{Sample, SiteRef, Sites};
+use lanescope_model::{Sample, Site, SiteRef, Sites, text};
 
 /// Past this many bytes of stacks the table of them starts afresh.
 const MAX_REMEMBERED_BYTES: usize = 32 << 20;
 /// The site of a sampled line is never released, so only this many lines are told apart.
 const MAX_PYTHON_LINES: usize = 1 << 20;
+
+pub fn site_of(line: PythonLine) -> Site {
+    Site {
+        file: text::unless_empty(line.file.0),
+        line: Some(line.line),
+        is_library: line.is_library,
+        ..Site::named(&text::from_bytes(line.name.0))
+    }
+}
 
 #[derive(Clone)]
 struct Stack {
@@ -28,6 +37,9 @@ pub struct Samples {
     stacks: FxHashMap<Box<[u8]>, Stack>,
     remembered_bytes: usize,
     python_lines: FxHashMap<(SiteRef, u32), SiteRef>,
+    /// The lines that records spell out, by their bytes.
+    described_lines: FxHashMap<Vec<u8>, SiteRef>,
+    described_bytes: usize,
     /// Counts the samples whose line found no room.
     pub without_line: u64,
 }
@@ -82,7 +94,24 @@ impl Samples {
         stack
     }
 
-    fn python_line(&mut self, function: SiteRef, line: u32, sites: &mut Sites) -> SiteRef {
+    /// Returns the site of a line that a record spells out.
+    pub fn described_line(&mut self, line: PythonLine, sites: &mut Sites) -> SiteRef {
+        let packed = line.pack();
+        if let Some(site) = self.described_lines.get(&packed) {
+            return *site;
+        }
+        if self.described_bytes > MAX_REMEMBERED_BYTES {
+            self.without_line += 1;
+            return SiteRef::UNKNOWN;
+        }
+        self.described_bytes += size_of::<Site>() + 2 * packed.len();
+        let site = sites.add(site_of(line));
+        self.described_lines.insert(packed, site);
+        site
+    }
+
+    /// Returns the site of a line of a Python function.
+    pub fn python_line(&mut self, function: SiteRef, line: u32, sites: &mut Sites) -> SiteRef {
         if line == 0 {
             return function;
         }
@@ -93,7 +122,7 @@ impl Samples {
             return function;
         }
         let site = || {
-            sites.add(lanescope_model::Site {
+            sites.add(Site {
                 line: Some(line),
                 ..sites[function].clone()
             })

@@ -18,6 +18,7 @@ use super::overflow::Overflow;
 use super::part_writer::OpenPart;
 use super::stacks::Stacks;
 use super::stream::Stream;
+use super::watchers::Watchers;
 use super::window::Window;
 use super::{Recorder, pauses, throttle};
 use crate::core::{clock, source};
@@ -147,15 +148,22 @@ impl LaneWriter {
 
     /// Runs on the saver thread before a save. It returns whether there is a new
     /// [answer](Self::answer).
-    pub fn before_save(&mut self) -> bool {
+    pub fn before_save(&mut self, watchers: &mut Watchers) -> bool {
+        self.observe(|write| {
+            watchers.look(write);
+            source::each(|source| source.observe(write));
+        });
+        self.obey_commands()
+    }
+
+    /// Calls `look` with a way to write records, unless the process is exiting.
+    pub fn observe(&mut self, look: impl FnOnce(&mut dyn FnMut(Record) -> bool)) {
         if !self.pool.has_exit() {
-            let mut write = |record: Record| {
+            look(&mut |record| {
                 self.observations
                     .try_write(self.pool, Class::Device, record)
-            };
-            source::each(|source| source.observe(&mut write));
+            });
         }
-        self.obey_commands()
     }
 
     /// Reads `run.control` if that is due. It returns whether there is a new

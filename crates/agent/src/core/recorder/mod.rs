@@ -18,6 +18,7 @@ mod stacks;
 mod stream;
 mod thread;
 pub mod throttle;
+mod watchers;
 mod window;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -92,7 +92,7 @@ impl Recorder {
         self.identity.pid
     }
 
-    pub(super) fn identity(&self) -> &Identity {
+    pub fn identity(&self) -> &Identity {
         &self.identity
     }
 

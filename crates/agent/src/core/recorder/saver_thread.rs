@@ -20,6 +20,7 @@ use rustix::io::Errno;
 use super::Recorder;
 use super::lane_writer::LaneWriter;
 use super::part_writer::OpenPart;
+use super::watchers::Watchers;
 use crate::core::futex::{wait, wake};
 use crate::core::guard::{self, lock};
 use crate::core::side_stack;
@@ -161,17 +162,18 @@ impl SaverThread {
             PERIOD
         };
         lock(&self.lane_writer).obey_commands();
+        let mut watchers = Watchers::new(may_keep_files_open);
         let mut has_more_to_do = false;
         loop {
             if self.has_thread()
                 && !has_more_to_do
                 && (self.is_stalled() || !self.pool.needs_saving())
             {
-                wait(&self.requested, self.served.load(Relaxed), period);
+                self.watch_until_next_save(&mut watchers, period);
             }
             let request = self.requested.load(SeqCst);
             let is_last = !self.has_thread();
-            let has_answer = lock(&self.lane_writer).before_save();
+            let has_answer = lock(&self.lane_writer).before_save(&mut watchers);
             let is_awaited = has_answer || is_last || request != self.served.load(Relaxed);
             let is_urgent = is_awaited || self.pool.needs_saving() || self.is_stalled();
             self.save(&mut lock(&self.lane_writer), &mut files, is_urgent);
@@ -187,6 +189,30 @@ impl SaverThread {
                 !self.pool.has_exit() && lock(&self.lane_writer).give_back_room(&mut files.part);
             files.part.take_if(|_| !may_keep_files_open);
         }
+    }
+
+    /// Waits for a request or for the end of the period, and meanwhile wakes for the watchers.
+    fn watch_until_next_save(&self, watchers: &mut Watchers, period: Duration) {
+        let served = self.served.load(Relaxed);
+        let wait_until = |time: Instant| {
+            wait(
+                &self.requested,
+                served,
+                time.saturating_duration_since(Instant::now()),
+            );
+        };
+        let next_save = Instant::now() + period;
+        while let Some(due) = watchers
+            .next_due()
+            .filter(|due| *due < next_save && !self.pool.has_exit())
+        {
+            wait_until(due);
+            if self.requested.load(SeqCst) != served {
+                return;
+            }
+            lock(&self.lane_writer).observe(|write| watchers.look(write));
+        }
+        wait_until(next_save);
     }
 
     /// Saves once. If a save that is not urgent fails, its events wait in the pool, and writers go

@@ -82,12 +82,27 @@ impl Thread {
             .set(self.hidden_calls.get().wrapping_add(1));
     }
 
+    /// Whether the innermost open call was not recorded.
+    pub fn is_in_hidden_call(&self) -> bool {
+        self.hidden_calls.get() > 0
+    }
+
     #[inline(always)]
     pub fn exit(&self, site: SiteId, now: Ticks) {
+        if !self.try_exit(site, now) {
+            self.write_slowly(Head::exit(site));
+        }
+    }
+
+    /// The fast path of [`Self::exit`]. Returns false, having done nothing, if that is needed.
+    #[inline(always)]
+    pub fn try_exit(&self, site: SiteId, now: Ticks) -> bool {
         match self.hidden_calls.get() {
-            0 if self.try_write(Head::exit(site), now) => {}
-            0 => self.write_slowly(Head::exit(site)),
-            hidden => self.hidden_calls.set(hidden - 1),
+            0 => self.try_write(Head::exit(site), now),
+            hidden => {
+                self.hidden_calls.set(hidden - 1);
+                true
+            }
         }
     }
 

@@ -21,6 +21,7 @@ pub struct Allocator {
 }
 
 /// `PyMethodDef`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct MethodDefinition {
     pub name: *const c_char,
@@ -53,18 +54,30 @@ functions! {
         call_method = c"PyObject_CallMethod": unsafe extern "C" fn(Object, *const c_char, *const c_char, ...) -> Object;
         get_attribute = c"PyObject_GetAttrString": unsafe extern "C" fn(Object, *const c_char) -> Object;
         dictionary_item = c"PyDict_GetItemString": unsafe extern "C" fn(Object, *const c_char) -> Object;
+        dictionary_value = c"PyDict_GetItem": unsafe extern "C" fn(Object, Object) -> Object;
         mapping_item = c"PyMapping_GetItemString": unsafe extern "C" fn(Object, *const c_char) -> Object;
         clear_dictionary = c"PyDict_Clear": unsafe extern "C" fn(Object);
         current_frame = c"PyEval_GetFrame": unsafe extern "C" fn() -> Object;
         current_globals = c"PyEval_GetGlobals": unsafe extern "C" fn() -> Object;
         tuple_item = c"PyTuple_GetItem": unsafe extern "C" fn(Object, isize) -> Object;
+        list_item = c"PyList_GetItem": unsafe extern "C" fn(Object, isize) -> Object;
         as_long = c"PyLong_AsLong": unsafe extern "C" fn(Object) -> std::ffi::c_long;
+        as_double = c"PyFloat_AsDouble": unsafe extern "C" fn(Object) -> f64;
+        is_subtype = c"PyType_IsSubtype": unsafe extern "C" fn(usize, usize) -> c_int;
         as_size = c"PyNumber_AsSsize_t": unsafe extern "C" fn(Object, Object) -> isize;
         system_object = c"PySys_GetObject": unsafe extern "C" fn(*const c_char) -> Object;
         retain = c"Py_IncRef": unsafe extern "C" fn(Object);
         release = c"Py_DecRef": unsafe extern "C" fn(Object);
         clear_error = c"PyErr_Clear": unsafe extern "C" fn();
         none = c"_Py_NoneStruct": usize;
+        false_value = c"_Py_FalseStruct": usize;
+        base_exception_type = c"PyExc_BaseException": usize;
+        float_type = c"PyFloat_Type": usize;
+        list_type = c"PyList_Type": usize;
+        method_type = c"PyMethod_Type": usize;
+        traceback_type = c"PyTraceBack_Type": usize;
+        tuple_type = c"PyTuple_Type": usize;
+        type_type = c"PyType_Type": usize;
         code_type = c"PyCode_Type": usize;
         built_in_type = c"PyCFunction_Type": usize;
         integer_type = c"PyLong_Type": usize;
@@ -137,6 +150,15 @@ impl Api {
         unsafe { field::<usize>(object, TYPE_OFFSET) == type_address }
     }
 
+    /// Whether the object's type is the one at `type_address`, or derives from it.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and `object` must be a live object.
+    pub unsafe fn is_instance(&self, object: Object, type_address: usize) -> bool {
+        // SAFETY: every object has its type at this offset, and the caller holds the GIL.
+        unsafe { (self.is_subtype)(field(object, TYPE_OFFSET), type_address) != 0 }
+    }
+
     /// Whether the object is exactly a `str`.
     ///
     /// # Safety
@@ -167,6 +189,33 @@ impl Interpreter {
                 .as_mut()
                 .filter(|definition| definition.flags == flags)
         }
+    }
+
+    /// Returns the name of the object's type, without its module.
+    ///
+    /// # Safety
+    /// `object` must be a live object that outlives the result.
+    pub unsafe fn type_name<'a>(&self, object: Object) -> &'a [u8] {
+        // SAFETY: an object keeps its type alive, and a type's name is a C string.
+        let name = unsafe {
+            CStr::from_ptr(field(
+                field(object, TYPE_OFFSET),
+                self.layout.object.type_name,
+            ))
+        };
+        let mut parts = name.to_bytes().rsplit(|byte| *byte == b'.');
+        parts.next().unwrap_or_default()
+    }
+
+    /// Reads a frame's reference to its code or to a local variable, which may be null.
+    ///
+    /// # Safety
+    /// `frame` must be a live frame, with such a reference at `offset`.
+    #[inline(always)]
+    pub unsafe fn reference(&self, frame: Object, offset: usize) -> Object {
+        // SAFETY: the frame has a reference there.
+        let tagged: Object = unsafe { field(frame, offset) };
+        tagged.map_addr(|address| address & !self.layout.frame.code_tag_mask)
     }
 
     /// Iterates over borrowed references to a tuple's items.

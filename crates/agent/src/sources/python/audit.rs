@@ -10,7 +10,9 @@ use lanescope_format::settings::Runtimes;
 
 use super::api::{Allocator, Api, AuditHook, Object};
 use super::layout::{Layout, PYMEM_DOMAIN_RAW};
-use super::{INTERPRETER, Interpreter, autograd, profile_slot, qualified_names, sampled, stack};
+use super::{
+    INTERPRETER, Interpreter, autograd, exception, profile_slot, qualified_names, sampled, stack,
+};
 use crate::core::guard;
 use crate::core::recorder::{self, report_once};
 use crate::core::session::Session;
@@ -158,6 +160,10 @@ impl Hook {
                     // SAFETY: `code` is a code object, and the caller holds the GIL.
                     unsafe { qualified_names::of(interpreter, code) };
                 }
+            }
+            (b"sys.excepthook", Some(interpreter)) if options.python_lines && is_in_main() => {
+                // SAFETY: the caller holds the GIL, and the arguments are this event's.
+                unsafe { exception::record(interpreter, arguments) };
             }
             (b"sys.setprofile", Some(interpreter))
                 if options.python_calls && self.layout.minor < 12 =>

@@ -13,9 +13,10 @@ use lanescope_knowledge::functions::KnownFunction;
 use lanescope_knowledge::ownership::Owner;
 
 use super::api::Object;
+use super::callers::{self, OpenCalls};
 use super::layout::code_slot;
 use super::switch::{self, Switch};
-use super::{Interpreter, field, names, qualified_names, sampled, stack};
+use super::{Interpreter, asyncio, field, names, qualified_names, sampled, stack};
 use crate::core::recorder::{self, Thread, throttle};
 use crate::core::{clock, filter, guard};
 use crate::sources::ThreadData;
@@ -27,13 +28,25 @@ use crate::sources::shared::code::memory::OwnMemory;
 /// |---|---|
 /// | 32 to 63 | the recorder's generation, so that a forked child does not use its parent's site |
 /// | 31 | set only in [`Self::SKIPPED`] |
-/// | 30 | the function is a known one, whose calls also record the line that made them |
-/// | 0 to 29 | the site |
+/// | 29 and 30 | the function's [`Treatment`] |
+/// | 0 to 28 | the site |
 ///
 /// The three constants have no generation, so they hold in a forked child as well.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 struct PackedSite(usize);
+
+/// What a function's calls need, beyond an entry and an exit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Treatment {
+    Plain = 0,
+    /// The function is a known one, whose calls record the line that made them as they begin.
+    NeedsOrigin = 1,
+    /// Its entries and exits may be those of the turns of an asyncio task.
+    Coroutine = 2,
+    /// Other threads hand results to an event loop through it.
+    ThreadsafeScheduler = 3,
+}
 
 impl PackedSite {
     /// The function has not been called yet.
@@ -42,11 +55,15 @@ impl PackedSite {
     const KEPT_BUT_UNDEFINED: Self = Self(1);
     /// The function's calls are left out for good.
     const SKIPPED: Self = Self(1 << 31);
-    const NEEDS_ORIGIN: usize = 1 << 30;
+    const SITE_LIMIT: usize = 1 << 29;
 
-    fn new(site: SiteId, needs_origin: bool) -> Self {
-        let flag = if needs_origin { Self::NEEDS_ORIGIN } else { 0 };
-        Self((recorder::generation() as usize) << 32 | flag | site.0 as usize)
+    /// Returns `None` for a site whose number has too many bits.
+    fn new(site: SiteId, treatment: Treatment) -> Option<Self> {
+        let generation = (recorder::generation() as usize) << 32;
+        let site = Some(site.0 as usize).filter(|site| *site < Self::SITE_LIMIT)?;
+        Some(Self(
+            generation | (treatment as usize * Self::SITE_LIMIT) | site,
+        ))
     }
 
     /// Returns the site, if this process defined one.
@@ -55,10 +72,10 @@ impl PackedSite {
         self.site_if_below(Self::SKIPPED.0)
     }
 
-    /// Returns the site, if this process defined one and its calls need no origin.
+    /// Returns the site, if this process defined one and its calls need nothing more.
     #[inline(always)]
     fn plain_site(self) -> Option<SiteId> {
-        self.site_if_below(Self::NEEDS_ORIGIN)
+        self.site_if_below(Self::SITE_LIMIT)
     }
 
     /// The exclusive or clears the upper half only if the generation is this process's, so one
@@ -66,11 +83,16 @@ impl PackedSite {
     #[inline(always)]
     fn site_if_below(self, lowest_flag: usize) -> Option<SiteId> {
         let is_valid = (self.0 ^ (recorder::generation() as usize) << 32) < lowest_flag;
-        is_valid.then_some(SiteId((self.0 % Self::NEEDS_ORIGIN) as u32))
+        is_valid.then_some(SiteId((self.0 % Self::SITE_LIMIT) as u32))
     }
 
-    fn needs_origin(self) -> bool {
-        self.0 & Self::NEEDS_ORIGIN != 0
+    fn treatment(self) -> Treatment {
+        match self.0 / Self::SITE_LIMIT % 4 {
+            0 => Treatment::Plain,
+            1 => Treatment::NeedsOrigin,
+            2 => Treatment::Coroutine,
+            _ => Treatment::ThreadsafeScheduler,
+        }
     }
 }
 
@@ -105,18 +127,36 @@ pub unsafe fn is_skipped(interpreter: &Interpreter, code: Object) -> bool {
 #[inline(always)]
 pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) -> Verdict {
     // SAFETY: `code` is a code object, and the caller holds the GIL.
-    let stored = unsafe { stored(interpreter, code) };
+    unsafe {
+        let stored = stored(interpreter, code);
+        enter_at(interpreter, code, stored, stored.plain_site(), now)
+    }
+}
+
+/// Records an entry. `site` is the function's, if nothing else must be done first.
+///
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
+#[inline(always)]
+unsafe fn enter_at(
+    interpreter: &Interpreter,
+    code: Object,
+    stored: PackedSite,
+    site: Option<SiteId>,
+    now: Ticks,
+) -> Verdict {
     let thread = Thread::current();
-    match (
-        stored.plain_site(),
-        ThreadData::current().python_calls.get(),
-    ) {
+    match (site, ThreadData::current().python_calls.get()) {
         (Some(site), _) if throttle::is_throttled(site) => {
             // SAFETY: `code` is a code object, and the caller holds the GIL.
-            return unsafe { enter_throttled(interpreter, code) };
+            return unsafe { enter_throttled(interpreter, code, now) };
         }
         (Some(site), Switch::On) if !recorder::is_paused() => thread.enter(site, now),
         _ if stored == PackedSite::SKIPPED => return Verdict::Skipped,
+        (None, _) if stored.site().is_some() && stored.treatment() != Treatment::NeedsOrigin => {
+            // SAFETY: `code` is a code object, and the caller holds the GIL.
+            return unsafe { enter_for_asyncio(interpreter, code, stored, now) };
+        }
         (_, switch)
             if stored != PackedSite::UNSEEN && (switch == Switch::Off || recorder::is_paused()) =>
         {
@@ -125,40 +165,138 @@ pub unsafe fn enter(interpreter: &Interpreter, code: Object, now: Ticks) -> Verd
         // SAFETY: `code` is a code object, and the caller holds the GIL.
         _ => return unsafe { enter_slowly(interpreter, code, None) },
     }
+    OpenCalls::current().push(now);
     Verdict::Kept
 }
 
-/// Records the exit from a Python function.
+/// Records the entry to a coroutine or to the event loop's scheduler, which has a site.
+///
+/// # Safety
+/// `code` must be that of the innermost frame, and the caller must hold the GIL.
+#[inline(never)]
+unsafe fn enter_for_asyncio(
+    interpreter: &Interpreter,
+    code: Object,
+    stored: PackedSite,
+    now: Ticks,
+) -> Verdict {
+    // SAFETY: the frame is the innermost, and the caller holds the GIL.
+    unsafe {
+        let has_taken_time = tell_asyncio(interpreter, stored.treatment());
+        let now = if has_taken_time { clock::now() } else { now };
+        enter_at(interpreter, code, stored, stored.site(), now)
+    }
+}
+
+/// Reports an entry that matters to asyncio's tasks. Returns whether that did more than a check.
+///
+/// # Safety
+/// The function's frame must be the innermost, and the caller must hold the GIL.
+unsafe fn tell_asyncio(interpreter: &Interpreter, treatment: Treatment) -> bool {
+    // SAFETY: the frame is the innermost, and the caller holds the GIL.
+    unsafe {
+        match treatment {
+            Treatment::Coroutine => asyncio::on_entry(interpreter),
+            Treatment::ThreadsafeScheduler => {
+                asyncio::on_threadsafe_scheduler(interpreter);
+                true
+            }
+            Treatment::Plain | Treatment::NeedsOrigin => false,
+        }
+    }
+}
+
+/// Records the exit from a Python function. `yielded` gives the value that the function yields,
+/// unless it has returned or raised. It is asked only of a coroutine.
 ///
 /// # Safety
 /// `code` must be a live code object, and the caller must hold the GIL.
 #[inline(always)]
-pub unsafe fn exit(interpreter: &Interpreter, code: Object, now: Ticks) -> Verdict {
+pub unsafe fn exit(
+    interpreter: &Interpreter,
+    code: Object,
+    now: Ticks,
+    yielded: impl FnOnce() -> Option<Object>,
+) -> Verdict {
     // SAFETY: `code` is a code object, and the caller holds the GIL.
-    let stored = unsafe { stored(interpreter, code) };
-    match stored.site() {
-        Some(site) => Thread::current().exit(site, now),
-        None if stored == PackedSite::SKIPPED => return Verdict::Skipped,
-        None => Thread::current().exit_unknown(),
+    unsafe {
+        let stored = stored(interpreter, code);
+        match stored.plain_site() {
+            Some(site) => exit_at(interpreter, code, site, now),
+            None if stored == PackedSite::SKIPPED => return Verdict::Skipped,
+            None => exit_slowly(interpreter, code, now, yielded),
+        }
     }
     Verdict::Kept
+}
+
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
+#[inline(always)]
+unsafe fn exit_at(interpreter: &Interpreter, code: Object, site: SiteId, now: Ticks) {
+    let is_long = OpenCalls::current().pop(now, interpreter.long_ticks);
+    // An exit that has to wait for room gets a later time, which may make its call a long one.
+    if is_long || !Thread::current().try_exit(site, now) {
+        // SAFETY: the caller holds the GIL.
+        unsafe { exit_with_caller(interpreter, code, site, now) };
+    }
+}
+
+/// # Safety
+/// The caller must hold the GIL.
+#[cold]
+unsafe fn exit_with_caller(interpreter: &Interpreter, code: Object, site: SiteId, now: Ticks) {
+    let thread = Thread::current();
+    if !thread.is_in_hidden_call() {
+        // SAFETY: the caller holds the GIL.
+        unsafe { callers::record(interpreter, code, now) };
+    }
+    thread.exit(site, now);
+}
+
+/// Records the exit from a function that has no site, or whose calls are not plain.
+///
+/// # Safety
+/// `code` must be a live code object, and the caller must hold the GIL.
+#[cold]
+unsafe fn exit_slowly(
+    interpreter: &Interpreter,
+    code: Object,
+    now: Ticks,
+    yielded: impl FnOnce() -> Option<Object>,
+) {
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
+    unsafe {
+        let stored = stored(interpreter, code);
+        let Some(site) = stored.site() else {
+            OpenCalls::current().pop(now, interpreter.long_ticks);
+            return Thread::current().exit_unknown();
+        };
+        exit_at(interpreter, code, site, now);
+        if stored.treatment() == Treatment::Coroutine {
+            asyncio::on_exit(interpreter, code, yielded());
+        }
+    }
 }
 
 /// Hides a call of a function that the throttle has dropped.
 ///
 /// Now and then it tries to skip the function for good. That is possible only once no other call of
-/// it is open, since each of those still needs its exit.
+/// it is open, since each of those still needs its exit. A coroutine is never skipped, as its
+/// events mark the turns of tasks.
 ///
 /// # Safety
 /// `code` must be a live code object, and the caller must hold the GIL.
 #[cold]
-unsafe fn enter_throttled(interpreter: &Interpreter, code: Object) -> Verdict {
+unsafe fn enter_throttled(interpreter: &Interpreter, code: Object, now: Ticks) -> Verdict {
     /// This is a prime, so that functions which take turns all get a try.
     const CALLS_PER_TRY: u32 = 10_007;
     static CALLS: AtomicU32 = AtomicU32::new(0);
     CALLS.store((CALLS.load(Relaxed) + 1) % CALLS_PER_TRY, Relaxed);
     let open_calls = || sampled::get()?.count_frames_of(code, &mut OwnMemory::new(0..0, 0));
-    if CALLS.load(Relaxed) == 0 && guard::run(None, open_calls) == Some(1) {
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
+    let is_plain = || unsafe { stored(interpreter, code) }.treatment() == Treatment::Plain;
+    if CALLS.load(Relaxed) == 0 && is_plain() && guard::run(None, open_calls) == Some(1) {
         // SAFETY: `code` is a code object, and the caller holds the GIL.
         unsafe {
             (interpreter.api.set_code_slot)(code, interpreter.site_slot, PackedSite::SKIPPED.0)
@@ -166,6 +304,7 @@ unsafe fn enter_throttled(interpreter: &Interpreter, code: Object) -> Verdict {
         return Verdict::Skipped;
     }
     Thread::current().enter_hidden();
+    OpenCalls::current().push(now);
     Verdict::Kept
 }
 
@@ -185,19 +324,26 @@ pub unsafe fn enter_slowly(
 ) -> Verdict {
     // SAFETY: `code` is a code object, and the caller holds the GIL.
     unsafe {
+        let mut now = clock::now();
         let entered = guard::run(None, || {
             let is_recorded = (switch::is_on() || module.is_some()) && !recorder::is_paused();
             if stored(interpreter, code).site().is_none() {
                 decide(interpreter, code, module, is_recorded);
             }
             let site = stored(interpreter, code).site().filter(|_| is_recorded)?;
-            if !stored(interpreter, code).needs_origin() {
-                Thread::current().enter(site, clock::now());
+            let treatment = stored(interpreter, code).treatment();
+            if module.is_none() {
+                tell_asyncio(interpreter, treatment);
+            }
+            now = clock::now();
+            if treatment != Treatment::NeedsOrigin {
+                Thread::current().enter(site, now);
             } else {
                 Thread::current().enter_with(Record::EnterFrom {
                     site,
                     origin: super::origin(),
                 });
+                super::compilations::describe(interpreter, code, site);
             }
             Some(())
         });
@@ -206,6 +352,7 @@ pub unsafe fn enter_slowly(
             None => Thread::current().enter_hidden(),
             Some(()) => {}
         }
+        OpenCalls::current().push(now);
         Verdict::Kept
     }
 }
@@ -233,7 +380,16 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
             derived_name.map_or_else(|| layout.text(field(code, layout.code.name)), Cow::from);
         let mut file = layout.text(field(code, layout.code.file));
         let is_library = stack::owner_of(&file, &interpreter.standard_library) == Owner::Library;
-        let needs_origin = KnownFunction::find_feature(&file, &name).is_some();
+        let can_await = field::<i32>(code, layout.code.flags) & stack::CAN_AWAIT != 0;
+        let treatment = if interpreter.records_lines && can_await {
+            Treatment::Coroutine
+        } else if interpreter.records_lines && asyncio::is_threadsafe_scheduler(&file, &name) {
+            Treatment::ThreadsafeScheduler
+        } else if KnownFunction::find_feature(&file, &name).is_some() {
+            Treatment::NeedsOrigin
+        } else {
+            Treatment::Plain
+        };
         let is_new = stored(interpreter, code) == PackedSite::UNSEEN;
         if stored(interpreter, code) == PackedSite::SKIPPED || stack::is_own_package(&file) {
             return store(PackedSite::SKIPPED);
@@ -274,9 +430,8 @@ unsafe fn decide(interpreter: &Interpreter, code: Object, module: Option<&[u8]>,
             is_library,
             ..Site::named(SiteKind::PythonFunction, &name)
         };
-        store(match defines.then(|| recorder::define(site)).flatten() {
-            Some(site) => PackedSite::new(site, needs_origin),
-            None => PackedSite::KEPT_BUT_UNDEFINED,
-        });
+        let site = defines.then(|| recorder::define(site)).flatten();
+        let packed = site.and_then(|site| PackedSite::new(site, treatment));
+        store(packed.unwrap_or(PackedSite::KEPT_BUT_UNDEFINED));
     }
 }

@@ -4,16 +4,21 @@
 //! module and no search path, so it works under `-I` and `-S` and leaves `sitecustomize` alone.
 
 mod api;
+mod asyncio;
 mod audit;
 mod autograd;
 mod blocked_threads;
+pub mod callers;
 mod calls;
 mod compilations;
+mod exception;
 mod fork_warning;
 mod garbage;
 pub mod greenlets;
 mod layout;
+mod line_samples;
 mod line_table;
+mod lines;
 mod monitoring;
 mod names;
 mod profile_slot;
@@ -35,12 +40,14 @@ use lanescope_knowledge::ownership::Owner;
 
 use self::api::{Api, Object};
 use self::blocked_threads::BlockedThreads;
+use self::callers::OpenCalls;
 use self::layout::Layout;
+use self::line_samples::LineSampler;
 pub use self::names::absolute;
 use self::stack::Line;
 use crate::core::recorder::{self, PerProcess, throttle};
 use crate::core::session::Session;
-use crate::core::source::Source;
+use crate::core::source::{Source, Watcher};
 use crate::core::{guard, life_cycle};
 use crate::hook::libraries::Library;
 use crate::hook::{objects, tripwire};
@@ -58,6 +65,10 @@ struct Interpreter {
     code_extra: usize,
     /// A copy of `api.none`, for the same reason as `code_extra`.
     none: usize,
+    /// The number of ticks from which a call counts as long.
+    long_ticks: u64,
+    /// Whether long calls get their callers' lines, and asyncio's tasks are followed.
+    records_lines: bool,
     /// The folder of the standard library, with a trailing slash.
     standard_library: Vec<u8>,
     /// Whether functions are named as [`PythonNames::ByModule`] says.
@@ -75,8 +86,8 @@ static WAS_THERE_AT_START: AtomicBool = AtomicBool::new(false);
 /// `WAS_THERE_AT_START` are false until it has looked.
 static WAS_ABSENT_AT_START: AtomicBool = AtomicBool::new(false);
 
-/// The source of Python's calls and garbage collections, and of the lines where threads are
-/// blocked.
+/// The source of Python's calls, tasks, garbage collections and last exception, and of the lines
+/// where threads run or are blocked.
 pub struct Python;
 
 impl Source for Python {
@@ -86,6 +97,23 @@ impl Source for Python {
 
     fn library_loaded(&self, library: &objects::Object) {
         watch_if_loaded_late(library);
+    }
+
+    fn after_fork(&self, _: &'static Session) {
+        self.thread_ending();
+    }
+
+    fn thread_ending(&self) {
+        if is_present() {
+            OpenCalls::current().forget();
+            asyncio::forget_turns();
+        }
+    }
+
+    fn watcher(&self, may_keep_files_open: bool) -> Option<Box<dyn Watcher>> {
+        let is_wanted = life_cycle::session()?.settings.options.python_lines;
+        (is_wanted && !WAS_ABSENT_AT_START.load(Relaxed))
+            .then(|| Box::new(LineSampler::new(may_keep_files_open)) as _)
     }
 
     fn observe(&self, write: &mut dyn FnMut(Record) -> bool) {
@@ -226,6 +254,8 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
             site_slot,
             code_extra: layout.code.extra,
             none: api.none,
+            long_ticks: callers::long_ticks(),
+            records_lines: options.python_lines,
             standard_library,
             names_by_module: options.python_names == PythonNames::ByModule,
             hidden_functions: &session.settings.customization.hidden_python_functions,
@@ -241,6 +271,9 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
         }
         if options.python_calls || options.sample_hz > 0 {
             qualified_names::prepare(interpreter);
+        }
+        if options.python_lines {
+            lines::prepare(interpreter);
         }
         if sampled::prepare(interpreter).is_none() && options.sample_hz > 0 {
             recorder::report_loss(
@@ -305,9 +338,9 @@ pub unsafe fn enter_function(code: Object, module: &[u8]) {
 /// `code` must be a live code object, and the caller must hold the GIL.
 pub unsafe fn exit_function(code: Object) {
     // SAFETY: `code` is a code object, and the caller holds the GIL.
-    INTERPRETER
-        .get()
-        .map(|interpreter| unsafe { calls::exit(interpreter, code, crate::core::clock::now()) });
+    INTERPRETER.get().map(|interpreter| unsafe {
+        calls::exit(interpreter, code, crate::core::clock::now(), || None)
+    });
 }
 
 /// Returns the innermost line of the user's own code on this thread, or else the innermost line of

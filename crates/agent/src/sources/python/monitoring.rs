@@ -83,15 +83,14 @@ unsafe fn start(
         })?;
         TOOL.store(tool, Relaxed);
         DISABLE.store(api.attribute(monitoring, c"DISABLE")?, Relaxed);
-        let functions = [
-            on_event::<true, true>,
-            on_event::<true, false>,
-            on_event::<false, true>,
-            on_event::<false, false>,
-        ];
-        let [enter, throw, exit, unwind] =
-            functions.map(|function| callable(interpreter, function));
-        register(api, monitoring, tool, [enter?, throw?, exit?, unwind?])
+        let callbacks = Callbacks {
+            enter: callable(interpreter, on_event::<true, true, false>)?,
+            throw: callable(interpreter, on_event::<true, false, false>)?,
+            exit: callable(interpreter, on_event::<false, true, false>)?,
+            suspend: callable(interpreter, on_event::<false, true, true>)?,
+            unwind: callable(interpreter, on_event::<false, false, false>)?,
+        };
+        register(api, monitoring, tool, Some(callbacks))
     }
 }
 
@@ -108,7 +107,7 @@ unsafe extern "C-unwind" fn use_tool_id(
     // SAFETY: this is installed only after `INTERPRETER` and `USE_TOOL_ID` are set, and is called
     // as the original would be.
     unsafe {
-        let (interpreter @ Interpreter { api, none, .. }, original) =
+        let (interpreter @ Interpreter { api, .. }, original) =
             INTERPRETER.get().zip(USE_TOOL_ID.get()).unwrap_unchecked();
         let tool = TOOL.load(Relaxed);
         let is_ours = tool >= 0
@@ -120,7 +119,7 @@ unsafe extern "C-unwind" fn use_tool_id(
             && (api.as_size)(*arguments, null_mut()) == tool as isize
         {
             TOOL.store(-1, Relaxed);
-            register(api, monitoring, tool, [*none as Object; 4]);
+            register(api, monitoring, tool, None);
             api.checked((api.call_method)(
                 monitoring,
                 c"free_tool_id".as_ptr(),
@@ -146,8 +145,17 @@ unsafe extern "C-unwind" fn use_tool_id(
     }
 }
 
-/// Sets the callbacks for an entry, a throw, an exit and an unwind. A callback that is `None` turns
-/// its events off.
+/// The function that the interpreter calls for each kind of event.
+#[derive(Clone, Copy)]
+struct Callbacks {
+    enter: Object,
+    throw: Object,
+    exit: Object,
+    suspend: Object,
+    unwind: Object,
+}
+
+/// Sets the callbacks, or with none turns the events off.
 ///
 /// # Safety
 /// The caller must hold the GIL, and `monitoring` must be `sys.monitoring`.
@@ -155,9 +163,22 @@ unsafe fn register(
     api: &Api,
     monitoring: Object,
     tool: c_int,
-    callbacks: [Object; 4],
+    callbacks: Option<Callbacks>,
 ) -> Option<()> {
-    let [enter, throw, exit, unwind] = callbacks;
+    let none = api.none as Object;
+    let Callbacks {
+        enter,
+        throw,
+        exit,
+        suspend,
+        unwind,
+    } = callbacks.unwrap_or(Callbacks {
+        enter: none,
+        throw: none,
+        exit: none,
+        suspend: none,
+        unwind: none,
+    });
     // SAFETY: the caller holds the GIL, and each format matches its arguments.
     unsafe {
         let events = api.attribute(monitoring, c"events")?;
@@ -167,7 +188,7 @@ unsafe fn register(
             (c"PY_RESUME", enter),
             (c"PY_THROW", throw),
             (c"PY_RETURN", exit),
-            (c"PY_YIELD", exit),
+            (c"PY_YIELD", suspend),
             (c"PY_UNWIND", unwind),
         ] {
             let event = (api.as_long)(api.attribute(events, name)?);
@@ -231,14 +252,15 @@ unsafe fn callable(
     }
 }
 
-/// The callback for every event: an entry if `ENTERS`, and otherwise an exit.
+/// The callback for every event: an entry if `ENTERS`, and otherwise an exit, which is a yield if
+/// `YIELDS`.
 ///
 /// Python lets a tool drop the events of one instruction for good, but not those of exceptions, for
 /// which `MAY_DISABLE` is false.
 ///
 /// # Safety
 /// Only the interpreter may call this, as a vectorcall.
-unsafe extern "C" fn on_event<const ENTERS: bool, const MAY_DISABLE: bool>(
+unsafe extern "C" fn on_event<const ENTERS: bool, const MAY_DISABLE: bool, const YIELDS: bool>(
     _: Object,
     arguments: *const Object,
     count: usize,
@@ -260,7 +282,9 @@ unsafe extern "C" fn on_event<const ENTERS: bool, const MAY_DISABLE: bool>(
             let verdict = if ENTERS {
                 calls::enter(interpreter, *arguments, now)
             } else {
-                calls::exit(interpreter, *arguments, now)
+                // A yield's arguments are the code, the instruction's offset and the value.
+                let yielded = move || (YIELDS && count << 1 == 3 << 1).then(|| *arguments.add(2));
+                calls::exit(interpreter, *arguments, now, yielded)
             };
             if MAY_DISABLE && verdict == Verdict::Skipped {
                 (interpreter.api.retain)(DISABLE.load(Relaxed));

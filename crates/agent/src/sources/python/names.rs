@@ -1,12 +1,11 @@
 //! Finds the parts of the name `MODULE:FUNCTION`, or `MODULE.CLASS:FUNCTION` where the function has
 //! a `self`. Filters match such names, and a recording can ask for them in place of Python's own.
 
-use std::ffi::{CStr, c_char};
 use std::os::unix::ffi::OsStringExt;
 
+use super::Interpreter;
 use super::api::Object;
-use super::layout::{CO_OPTIMIZED, TYPE_OFFSET};
-use super::{Interpreter, field};
+use super::layout::CO_OPTIMIZED;
 
 /// Returns the name of the module whose code is running.
 ///
@@ -33,7 +32,7 @@ pub unsafe fn module(Interpreter { api, layout, .. }: &Interpreter, file: &[u8])
 /// # Safety
 /// The caller must hold the GIL, and the frame of `code` must be the innermost.
 pub unsafe fn class_of_self(
-    Interpreter { api, layout, .. }: &Interpreter,
+    interpreter @ Interpreter { api, layout, .. }: &Interpreter,
     code: Object,
 ) -> Option<Vec<u8>> {
     // SAFETY: the caller holds the GIL, and each new reference is given back.
@@ -47,16 +46,7 @@ pub unsafe fn class_of_self(
             let class = api
                 .checked((api.mapping_item)(locals, c"self".as_ptr()))
                 .map(|instance| {
-                    let name = CStr::from_ptr(field::<*const c_char>(
-                        field(instance, TYPE_OFFSET),
-                        layout.object.type_name,
-                    ));
-                    let short = name
-                        .to_bytes()
-                        .rsplit(|byte| *byte == b'.')
-                        .next()
-                        .unwrap_or_default()
-                        .to_vec();
+                    let short = interpreter.type_name(instance).to_vec();
                     (api.release)(instance);
                     short
                 });

@@ -15,8 +15,8 @@ use lanescope_format::loss::LossCode;
 
 use super::api::Object;
 use super::layout::{
-    METH_O, PY_TRACE_C_RETURN, PY_TRACE_CALL, PY_TRACE_RETURN, PYTHON_3_11, ThreadLayout,
-    TracingFlag,
+    METH_O, PY_TRACE_C_RETURN, PY_TRACE_CALL, PY_TRACE_RETURN, PYTHON_3_11, Suspension,
+    ThreadLayout, TracingFlag,
 };
 use super::{HAS_ENDED, INTERPRETER, Interpreter, calls, field, set_field};
 use crate::core::recorder::{Thread, report_once};
@@ -277,7 +277,12 @@ pub unsafe fn take_slot(interpreter: &Interpreter) {
 ///
 /// # Safety
 /// Only the interpreter may call this, as a profile function.
-unsafe extern "C-unwind" fn on_event(_: Object, frame: Object, event: c_int, _: Object) -> c_int {
+unsafe extern "C-unwind" fn on_event(
+    _: Object,
+    frame: Object,
+    event: c_int,
+    value: Object,
+) -> c_int {
     const FRAME_IN_OBJECT: usize = PYTHON_3_11.frame.in_frame_object.unwrap();
     if event != PY_TRACE_CALL && event != PY_TRACE_RETURN {
         return 0;
@@ -296,10 +301,27 @@ unsafe extern "C-unwind" fn on_event(_: Object, frame: Object, event: c_int, _: 
         if event == PY_TRACE_CALL {
             calls::enter(interpreter, code, now)
         } else {
-            calls::exit(interpreter, code, now)
+            let yielded =
+                move || (!value.is_null() && has_yielded(interpreter, frame)).then_some(value);
+            calls::exit(interpreter, code, now, yielded)
         };
     }
     0
+}
+
+/// # Safety
+/// `frame` must be the frame of a coroutine whose exit is being reported.
+unsafe fn has_yielded(interpreter: &Interpreter, frame: Object) -> bool {
+    // SAFETY: the frame is live, and so is the coroutine that holds it.
+    unsafe {
+        match interpreter.layout.frame.suspension {
+            Some(Suspension::StackPointer { offset }) => field::<usize>(frame, offset) != 0,
+            Some(Suspension::State { offset, suspended }) => {
+                field::<i8>(frame.byte_offset(offset), 0) == suspended
+            }
+            None => false,
+        }
+    }
 }
 
 /// The agent's profile function, on a thread where each event is passed on to the program's.

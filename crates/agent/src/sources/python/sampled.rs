@@ -96,6 +96,8 @@ pub(super) unsafe fn prepare(interpreter: &'static Interpreter) -> Option<()> {
             tid: PTHREAD_BYTES_TO_SEARCH.step_by(4).find(is_own_tid),
             evaluator: evaluator.addr()..evaluator.addr() + symbol.as_ref()?.st_size as usize,
         };
+        // The first answer reads the environment, which a signal handler must not do.
+        is_library(b"");
         SAMPLED.set(sampled).ok()
     }
 }
@@ -108,6 +110,8 @@ pub fn get() -> Option<&'static Sampled> {
     })
 }
 
+/// Whether the file is not the user's own. This is safe in a signal handler once [`get`] gives a
+/// reader.
 pub fn is_library(file: &[u8]) -> bool {
     INTERPRETER.get().is_some_and(|interpreter| {
         stack::owner_of(file, &interpreter.standard_library) == Owner::Library
@@ -156,7 +160,7 @@ impl Sampled {
     }
 
     fn thread_states(&self, memory: &mut impl Memory) -> Vec<usize> {
-        let first = pointer(memory, self.first_thread_state, 0);
+        let first = self.newest_thread_state(memory);
         std::iter::successors(first, |state| {
             pointer(memory, *state, self.layout().thread.next)
         })
@@ -194,7 +198,32 @@ impl Sampled {
         })
     }
 
-    fn top_frame(&self, state: usize, memory: &mut impl Memory) -> Option<usize> {
+    /// Returns the state of the thread that started last.
+    pub fn newest_thread_state(&self, memory: &mut impl Memory) -> Option<usize> {
+        pointer(memory, self.first_thread_state, 0)
+    }
+
+    /// Returns the address of the frame that called the one at `frame`.
+    pub fn caller_of(&self, frame: usize, memory: &mut impl Memory) -> Option<usize> {
+        pointer(memory, frame, self.layout().frame.previous)
+    }
+
+    /// Returns the address of the code that the frame at `frame` runs, unless that is a shim.
+    pub fn code_of(&self, frame: usize, memory: &mut impl Memory) -> Option<usize> {
+        let layout = &self.layout().frame;
+        let code = pointer(memory, frame, layout.code)? & !layout.code_tag_mask;
+        (!self.is_shim(frame, memory)).then_some(code)
+    }
+
+    fn is_shim(&self, frame: usize, memory: &mut impl Memory) -> bool {
+        self.layout().frame.owner.is_some_and(|owner| {
+            let byte = memory.bytes(frame.wrapping_add(owner.offset));
+            byte.is_some_and(|[byte]| byte >= owner.first_shim)
+        })
+    }
+
+    /// Returns the address of a thread's innermost frame.
+    pub fn top_frame(&self, state: usize, memory: &mut impl Memory) -> Option<usize> {
         self.layout()
             .thread
             .path_to_top_frame
@@ -241,21 +270,19 @@ impl Sampled {
             } else {
                 milestone
             };
+            // From 3.12 a shim on the C stack marks each call of the evaluator.
+            let is_shim = self.is_shim(frame, memory);
             let mut byte = |offset| {
                 memory
                     .bytes(frame.wrapping_add(offset))
                     .map_or(0, u8::from_ne_bytes)
             };
-            // From 3.12 a shim on the C stack marks each call of the evaluator.
-            let is_shim = layout
-                .owner
-                .is_some_and(|owner| byte(owner.offset) >= owner.first_shim);
             let anchor = c_frame.filter(|_| {
                 thread
                     .c_frames
                     .is_some_and(|c_frames| byte(c_frames.is_entry) != 0)
             });
-            frames.extend((!is_shim).then(|| self.frame(frame, memory)).flatten());
+            frames.extend(self.frame(frame, memory));
             if let Some(anchor) = anchor.or(is_shim.then_some(frame)) {
                 frames[anchored..]
                     .iter_mut()
@@ -269,9 +296,10 @@ impl Sampled {
         next.is_none()
     }
 
-    fn frame(&self, frame: usize, memory: &mut impl Memory) -> Option<PythonFrame> {
+    /// Reads the frame at this address, unless it runs no Python code.
+    pub fn frame(&self, frame: usize, memory: &mut impl Memory) -> Option<PythonFrame> {
         let layout = self.layout();
-        let code = pointer(memory, frame, layout.frame.code)? & !layout.frame.code_tag_mask;
+        let code = self.code_of(frame, memory)?;
         pointer(memory, code, TYPE_OFFSET)
             .filter(|kind| *kind == self.interpreter.api.code_type)?;
         // The interpreter's own shims have no line.

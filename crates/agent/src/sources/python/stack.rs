@@ -11,9 +11,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use lanescope_knowledge::ownership::{GENERATED_CODE_VARIABLE, Owner, PythonSetup};
 
 use super::api::Object;
-use super::layout::Instruction;
+use super::layout::{
+    CO_ASYNC_GENERATOR, CO_COROUTINE, CO_ITERABLE_COROUTINE, CO_VARARGS, Instruction,
+};
 use super::{Interpreter, field};
 use crate::core::life_cycle;
+
+/// The bits of `co_flags` that mark code which can `await`.
+pub const CAN_AWAIT: i32 = CO_COROUTINE | CO_ITERABLE_COROUTINE | CO_ASYNC_GENERATOR;
 
 /// A line of Python. It borrows from a frame, so it must not outlive the call that the program is
 /// in.
@@ -63,7 +68,7 @@ pub fn owner_of(file: &[u8], standard_library: &[u8]) -> Owner {
 ///
 /// # Safety
 /// `code` must be a live code object.
-unsafe fn cached_owner(interpreter: &Interpreter, code: Object) -> Owner {
+pub unsafe fn cached_owner(interpreter: &Interpreter, code: Object) -> Owner {
     static CACHE: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
     let layout = interpreter.layout;
     // SAFETY: `code` is a code object, and its file name is a `str`.
@@ -96,9 +101,91 @@ pub struct OwnFrame {
     pub code: Object,
 }
 
+impl OwnFrame {
+    pub fn owner(self, interpreter: &Interpreter) -> Owner {
+        // SAFETY: the frame keeps its code object alive.
+        unsafe { cached_owner(interpreter, self.code) }
+    }
+
+    /// Returns the `co_flags` of the frame's code.
+    pub fn flags(self, interpreter: &Interpreter) -> i32 {
+        // SAFETY: the frame keeps its code object alive.
+        unsafe { field(self.code, interpreter.layout.code.flags) }
+    }
+
+    /// Returns how many bytes into its bytecode the frame has got. It is negative before the start.
+    pub fn instruction_offset(self, interpreter: &Interpreter) -> i32 {
+        let Self { address, code } = self;
+        // SAFETY: the frame is live, and has this field.
+        unsafe {
+            match interpreter.layout.frame.instruction {
+                Instruction::Index { offset, unit_bytes } => {
+                    field::<i32>(address, offset) * unit_bytes
+                }
+                Instruction::Pointer { offset, bytecode } => {
+                    field::<usize>(address, offset).wrapping_sub(code as usize + bytecode) as i32
+                }
+            }
+        }
+    }
+
+    /// Returns the line that the frame has reached.
+    pub fn line(self, interpreter: &Interpreter) -> u32 {
+        // SAFETY: the frame keeps its code object alive.
+        unsafe { line_at(interpreter, self.code, self.instruction_offset(interpreter)) }
+    }
+
+    /// Iterates over borrowed references to the present values of the frame's positional arguments,
+    /// those in `*args` included. One that a closure has captured may come as its cell, or not at
+    /// all.
+    ///
+    /// # Safety
+    /// The caller must hold the GIL, and must run no Python code while it uses the references.
+    pub unsafe fn arguments(self, interpreter: &Interpreter) -> impl Iterator<Item = Object> {
+        let Interpreter { api, layout, .. } = interpreter;
+        // SAFETY: the code says how many arguments begin the frame's locals, each of which is null
+        // or a live object.
+        unsafe {
+            let local = move |index: i32| {
+                let offset = layout.frame.locals + index as usize * size_of::<Object>();
+                Some(interpreter.reference(self.address, offset)).filter(|value| !value.is_null())
+            };
+            let positional: i32 = field(self.code, layout.code.positional_count);
+            let keyword_only: i32 = field(self.code, layout.code.keyword_only_count);
+            let further = (self.flags(interpreter) & CO_VARARGS != 0)
+                .then(|| local(positional + keyword_only))
+                .flatten()
+                .filter(|tuple| api.has_type(*tuple, api.tuple_type));
+            let further = further
+                .into_iter()
+                .flat_map(|tuple| interpreter.items(tuple));
+            (0..positional).filter_map(local).chain(further)
+        }
+    }
+}
+
+/// Returns the line of the instruction that is `offset` bytes into `code`. This needs no GIL.
+///
+/// # Safety
+/// `code` must be a live code object.
+pub unsafe fn line_at(
+    Interpreter { api, layout, .. }: &Interpreter,
+    code: Object,
+    offset: i32,
+) -> u32 {
+    // SAFETY: `code` is a code object, and the function only reads it.
+    unsafe {
+        (api.address_to_line)(code, offset)
+            .max(field(code, layout.code.first_line))
+            .max(0) as u32
+    }
+}
+
 /// Iterates over the calling thread's frames that run Python code, innermost first. The
 /// interpreter's own shims are left out.
-pub fn own_frames(Interpreter { api, layout, .. }: &Interpreter) -> impl Iterator<Item = OwnFrame> {
+pub fn own_frames(
+    interpreter @ Interpreter { api, layout, .. }: &Interpreter,
+) -> impl Iterator<Item = OwnFrame> {
     let non_null = |pointer: Object| Some(pointer).filter(|pointer| !pointer.is_null());
     // SAFETY: the frames are this thread's own. Other threads' states are freed once finalisation
     // begins, which is also when `is_initialized` turns false.
@@ -123,10 +210,7 @@ pub fn own_frames(Interpreter { api, layout, .. }: &Interpreter) -> impl Iterato
             {
                 return None;
             }
-            let code = non_null(
-                field::<Object>(address, layout.frame.code)
-                    .map_addr(|address| address & !layout.frame.code_tag_mask),
-            )?;
+            let code = non_null(interpreter.reference(address, layout.frame.code))?;
             let has_line =
                 api.has_type(code, api.code_type) && field::<i32>(code, layout.code.first_line) > 0;
             has_line.then_some(OwnFrame { address, code })
@@ -134,41 +218,29 @@ pub fn own_frames(Interpreter { api, layout, .. }: &Interpreter) -> impl Iterato
     }
 }
 
-/// Returns the line of the innermost frame among those most worth blaming.
-pub fn innermost(interpreter: &Interpreter) -> Option<Line<'static>> {
-    let Interpreter { api, layout, .. } = interpreter;
-    // SAFETY: the frames are this thread's own, and keep their code objects alive.
-    unsafe {
-        let mut best: Option<(OwnFrame, Owner)> = None;
-        for frame in own_frames(interpreter) {
-            let owner = cached_owner(interpreter, frame.code);
-            if best.is_none_or(|(_, best)| owner > best) {
-                best = Some((frame, owner));
-            }
-            if owner == Owner::User {
-                break;
-            }
+/// Returns the innermost frame among those most worth blaming, and whose code it runs.
+pub fn innermost_frame(interpreter: &Interpreter) -> Option<(OwnFrame, Owner)> {
+    let mut best: Option<(OwnFrame, Owner)> = None;
+    for frame in own_frames(interpreter) {
+        let owner = frame.owner(interpreter);
+        if best.is_none_or(|(_, best)| owner > best) {
+            best = Some((frame, owner));
         }
-        let (
-            OwnFrame {
-                address: frame,
-                code,
-            },
-            owner,
-        ) = best?;
-        let address = match layout.frame.instruction {
-            Instruction::Index { offset, unit_bytes } => field::<i32>(frame, offset) * unit_bytes,
-            Instruction::Pointer { offset, bytecode } => {
-                field::<usize>(frame, offset).wrapping_sub(code as usize + bytecode) as i32
-            }
-        };
-        let line = (api.address_to_line)(code, address)
-            .max(field(code, layout.code.first_line))
-            .max(0) as u32;
-        Some(Line {
-            file: layout.text(field(code, layout.code.file)),
-            line,
-            owner,
-        })
+        if owner == Owner::User {
+            break;
+        }
     }
+    best
+}
+
+/// Returns the line of the [`innermost_frame`].
+pub fn innermost(interpreter: &Interpreter) -> Option<Line<'static>> {
+    let layout = interpreter.layout;
+    let (frame, owner) = innermost_frame(interpreter)?;
+    Some(Line {
+        // SAFETY: the frame keeps its code object alive, whose file name is a `str`.
+        file: unsafe { layout.text(field(frame.code, layout.code.file)) },
+        line: frame.line(interpreter),
+        owner,
+    })
 }

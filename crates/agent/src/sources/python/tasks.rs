@@ -4,11 +4,8 @@
 use lanescope_format::record::{RunningTasks, TaskId, TaskKind, Text};
 
 use super::layout::{CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, CO_ITERABLE_COROUTINE};
-use super::stack::{self, OwnFrame};
+use super::stack::{self, CAN_AWAIT, OwnFrame};
 use super::{INTERPRETER, Interpreter, calls, field, greenlets};
-
-/// The bits of `co_flags` that mark code which can `await`.
-const CAN_AWAIT: i32 = CO_COROUTINE | CO_ITERABLE_COROUTINE | CO_ASYNC_GENERATOR;
 
 /// The owned form of [`RunningTasks`].
 pub struct Running {
@@ -27,7 +24,7 @@ impl Running {
             && within.len() < RunningTasks::MAX_WITHIN * size_of::<u64>()
         {
             if is_task(interpreter, frame, frames.peek().copied()) {
-                let kind = match flags(interpreter, frame) & CAN_AWAIT {
+                let kind = match frame.flags(interpreter) & CAN_AWAIT {
                     0 => TaskKind::Generator,
                     CO_ASYNC_GENERATOR => TaskKind::AsyncGenerator,
                     _ => TaskKind::Coroutine,
@@ -49,20 +46,15 @@ impl Running {
     }
 }
 
-fn flags(interpreter: &Interpreter, frame: OwnFrame) -> i32 {
-    // SAFETY: a frame of the calling thread keeps its code object alive.
-    unsafe { field(frame.code, interpreter.layout.code.flags) }
-}
-
 /// Whether the frame can be suspended while its caller goes on with other work.
 ///
 /// An awaited coroutine cannot, since whatever awaits it is suspended too. A generator can, unless
 /// it is the body of a context manager: a region that is open at its `yield` is meant to enclose
 /// the `with` block.
 fn is_task(interpreter: &Interpreter, frame: OwnFrame, caller: Option<OwnFrame>) -> bool {
-    let own_flags = flags(interpreter, frame);
+    let own_flags = frame.flags(interpreter);
     if own_flags & (CO_COROUTINE | CO_ITERABLE_COROUTINE) != 0 {
-        caller.is_none_or(|caller| flags(interpreter, caller) & CAN_AWAIT == 0)
+        caller.is_none_or(|caller| caller.flags(interpreter) & CAN_AWAIT == 0)
     } else {
         own_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR) != 0
             && !caller.is_some_and(|caller| is_context_manager_method(interpreter, caller))
@@ -88,6 +80,6 @@ pub unsafe fn is_in_resumable_call() -> bool {
         // SAFETY: the caller holds the GIL, and the frame has a code object.
         let is_recorded = |frame: &OwnFrame| !unsafe { calls::is_skipped(interpreter, frame.code) };
         let innermost = stack::own_frames(interpreter).find(is_recorded);
-        innermost.is_some_and(|frame| flags(interpreter, frame) & (CO_GENERATOR | CAN_AWAIT) != 0)
+        innermost.is_some_and(|frame| frame.flags(interpreter) & (CO_GENERATOR | CAN_AWAIT) != 0)
     })
 }

@@ -54,8 +54,23 @@ pub struct CapturedSample {
     pub weight_ns: u64,
     /// The line that the innermost frame has reached, if that frame is Python's, and otherwise 0.
     pub line: u32,
+    pub user_line: Option<UserLine<SampleFrame>>,
     /// The sample's range of the batch's frames, innermost first.
     pub frames: Range<usize>,
+}
+
+/// The innermost Python frame of the user's in a sample, and the line that it has reached.
+#[derive(Clone, Copy)]
+pub struct UserLine<Function> {
+    pub function: Function,
+    pub line: u32,
+}
+
+/// A Python function whose description has been added to some batch.
+#[derive(Clone, Copy, Default)]
+struct Described {
+    key: u64,
+    is_library: bool,
 }
 
 /// A Python function, described when it is first seen, since its code object may be gone by the
@@ -122,8 +137,8 @@ pub struct Capturer {
     walker: Walker,
     native: Vec<walker::NativeFrame>,
     python: Vec<PythonFrame>,
-    /// A cache of the keys of functions that have been described. A miss only describes one again.
-    described: Vec<u64>,
+    /// A cache of the functions that have been described. A miss only describes one again.
+    described: Vec<Described>,
     line_table: Vec<u8>,
 }
 
@@ -133,7 +148,7 @@ impl Default for Capturer {
             walker: Walker::default(),
             native: Vec::with_capacity(MAX_DEPTH),
             python: Vec::with_capacity(MAX_DEPTH),
-            described: vec![0; 1024],
+            described: vec![Described::default(); 1024],
             line_table: Vec::with_capacity(MAX_LINE_TABLE_BYTES),
         }
     }
@@ -169,7 +184,7 @@ impl Capturer {
                 return None;
             }
             batch.too_deep += u64::from(room(&self.native) == 0 || !has_all_python);
-            self.merge(modules, python, is_whole, memory, batch);
+            let users = self.merge(modules, python, is_whole, memory, batch);
             batch
                 .frames
                 .extend((!has_all_python).then_some(SampleFrame::Cut));
@@ -180,10 +195,15 @@ impl Capturer {
             let line = python
                 .zip(leaf)
                 .and_then(|(python, leaf)| python.line(*leaf, memory, &mut self.line_table));
+            let user_line = python.zip(users).and_then(|(python, (frame, function))| {
+                let line = python.line(frame, memory, &mut self.line_table)?;
+                Some(UserLine { function, line })
+            });
             batch.samples.push(CapturedSample {
                 time,
                 weight_ns,
                 line: line.unwrap_or(0),
+                user_line,
                 frames: start..batch.frames.len(),
             });
             self.native
@@ -214,7 +234,8 @@ impl Capturer {
         is_whole
     }
 
-    /// Appends the native and the Python frames to the batch as one stack, innermost first.
+    /// Appends the native and the Python frames to the batch as one stack, innermost first. Returns
+    /// the innermost Python frame of the user's, as it was read and as it was appended.
     ///
     /// Python frames go just inside the native frame that runs them: the one whose extent on the
     /// stack holds their anchor, or before Python 3.11, the next call of the evaluator. The agent's
@@ -226,17 +247,24 @@ impl Capturer {
         is_whole: bool,
         memory: &mut impl Memory,
         batch: &mut Batch,
-    ) {
+    ) -> Option<(PythonFrame, SampleFrame)> {
         let module_at = |address| modules.at(address).map(|loaded| loaded.code.start);
         let agent = module_at((super::start_sampler as *const ()).addr());
         let interpreter = python.and_then(|python| module_at(python.evaluator.start));
         let greenlet = greenlets::code_address().and_then(module_at);
         let first = batch.frames.len();
         let mut rest = &self.python[..];
+        let mut users = None;
         let mut add_python = |frames: &[PythonFrame], batch: &mut Batch| {
             for (python, frame) in python.into_iter().cycle().zip(frames) {
-                let frame = describe(python, *frame, &mut self.described, memory, batch);
-                batch.frames.push(frame.unwrap_or(SampleFrame::Unknown));
+                let described = describe(python, *frame, &mut self.described, memory, batch);
+                let function = described.map_or(SampleFrame::Unknown, |described| {
+                    SampleFrame::Python(described.key)
+                });
+                batch.frames.push(function);
+                if described.is_some_and(|described| !described.is_library) {
+                    users.get_or_insert((*frame, function));
+                }
             }
         };
         for (index, frame) in self.native.iter().enumerate() {
@@ -263,7 +291,7 @@ impl Capturer {
                 && module == greenlet
                 && batch.frames.len() > first
             {
-                return;
+                return users;
             }
             if frame.is_signal {
                 batch.frames.push(SampleFrame::Signal);
@@ -278,33 +306,35 @@ impl Capturer {
         }
         batch.frames.extend((!is_whole).then_some(SampleFrame::Cut));
         add_python(rest, batch);
+        users
     }
 }
 
-/// Returns the frame for a Python function, and adds the function's description to the batch if it
+/// Looks up a frame's function, and adds the function's description to the batch if it
 /// is new.
 fn describe(
     python: &Sampled,
     frame: PythonFrame,
-    described: &mut [u64],
+    described: &mut [Described],
     memory: &mut impl Memory,
     batch: &mut Batch,
-) -> Option<SampleFrame> {
+) -> Option<Described> {
     let key = frame.key.wrapping_add(KEY_EPOCH.load(Relaxed));
     let known = &mut described[(key >> 32) as usize % described.len()];
-    if *known != key {
+    if known.key != key {
         let start = batch.text.len();
         (room(&batch.functions) > 0 && room(&batch.text) >= MAX_DESCRIPTION_BYTES).then_some(())?;
         let (name_len, line) = python.describe(frame, memory, &mut batch.text)?;
         let name = start..start + name_len;
         let file = name.end..batch.text.len();
+        let is_library = sampled::is_library(&batch.text[file.clone()]);
         batch.functions.push(Function {
             key,
             name,
             file,
             line,
         });
-        *known = key;
+        *known = Described { key, is_library };
     }
-    Some(SampleFrame::Python(key))
+    Some(*known)
 }

@@ -10,7 +10,7 @@ use lanescope_format::settings::sampling::INHERITED_FRAME;
 use lanescope_format::time::Nanos;
 use rustc_hash::FxHashMap;
 
-use super::capture::{Batch, Function, KEY_EPOCH, SampleFrame};
+use super::capture::{Batch, Function, KEY_EPOCH, SampleFrame, UserLine};
 use super::inherited::{Inherited, TrimmedStack};
 use crate::core::recorder;
 use crate::sources::python;
@@ -27,6 +27,7 @@ const NAME_PERIOD: Duration = Duration::from_millis(500);
 pub struct Stack {
     frames: Vec<u8>,
     line: u32,
+    user_line: Option<UserLine<SiteId>>,
 }
 
 /// What has been written of one thread.
@@ -59,7 +60,14 @@ pub fn write_sample(tid: u32, stack: &Stack, time: Nanos, weight_ns: u64, on_cpu
             line: stack.line,
             frames: Text(&stack.frames),
         };
-        recorder::write_shared_record(Record::Sample(sample));
+        recorder::write_shared_record(match stack.user_line {
+            Some(UserLine { function, line }) => Record::SampleWithUserLine {
+                sample,
+                function,
+                line,
+            },
+            None => Record::Sample(sample),
+        });
     }
 }
 
@@ -97,11 +105,12 @@ impl Writer {
                 .extend(recorder::define(site).map(|site| (SampleFrame::Python(key), site)));
         }
         for taken in &batch.samples {
-            visit(
-                self.stack(tid, &batch.frames[taken.frames.clone()], taken.line),
-                taken.time,
-                taken.weight_ns,
-            );
+            let mut stack = self.stack(tid, &batch.frames[taken.frames.clone()], taken.line);
+            stack.user_line = taken.user_line.and_then(|UserLine { function, line }| {
+                let function = self.site(function)?;
+                Some(UserLine { function, line })
+            });
+            visit(stack, taken.time, taken.weight_ns);
         }
         count_loss(
             "samples were dropped, because they came faster than they could be saved",
@@ -210,6 +219,7 @@ impl Writer {
         Stack {
             frames: code::pack(&sites),
             line,
+            user_line: None,
         }
     }
 

@@ -2,16 +2,17 @@
 //! all of a process's events.
 
 use lanescope_format::record::{PythonLine, Text};
-use lanescope_model::{Batch, BlockedThread, LossCode, Site, Span, Thread, text};
+use lanescope_model::{Batch, BlockedThread, LossCode, Span, Thread};
 
 use super::State;
-use crate::run::COPY_AGAIN;
 use crate::run::open_markers::NO_STREAM;
+use crate::run::{COPY_AGAIN, samples};
 
 impl State {
     /// Ends the current stream. Its pushed ranges end with it, but another thread may still end its
     /// regions.
     pub(super) fn finish_thread(&mut self, end_ns: i64, batch: &mut Batch) {
+        self.tasks.end_thread(&mut self.thread, end_ns);
         for (id, span) in self.with_output(batch, |thread, output| thread.finish(end_ns, output)) {
             if id.stream == NO_STREAM {
                 batch.spans.push(Span {
@@ -35,6 +36,11 @@ impl State {
         }
         batch.spans.extend(self.markers.finish());
         self.annotate(batch);
+        self.tasks.finish(self.process.end_ns, batch);
+        let has_failed = self.process.exit != Some(0);
+        batch
+            .exceptions
+            .extend(self.exception.take().filter(|_| has_failed));
         batch.rewinds = self.definitions.rewinds.rows();
         batch.pauses.extend(self.definitions.pauses.iter());
         self.count_decoding_losses();
@@ -57,14 +63,8 @@ impl State {
 
     fn add_blocked_threads(&self, batch: &mut Batch) {
         for (tid, thread) in &self.blocked_threads {
-            let frames = PythonLine::unpack(Text(&thread.packed_frames)).map(|frame| {
-                batch.sites.add(Site {
-                    file: text::unless_empty(frame.file.0),
-                    line: Some(frame.line),
-                    is_library: frame.is_library,
-                    ..Site::named(&text::from_bytes(frame.name.0))
-                })
-            });
+            let frames = PythonLine::unpack(Text(&thread.packed_frames))
+                .map(|frame| batch.sites.add(samples::site_of(frame)));
             batch.blocked_threads.push(BlockedThread {
                 tid: *tid,
                 time_ns: thread.seen_ns,
@@ -81,6 +81,12 @@ impl State {
             "",
         );
         self.count_loss(
+            LossCode::SpansInexact,
+            "asyncio tasks end early, because too many were unfinished at once",
+            self.tasks.ended_early,
+            "",
+        );
+        self.count_loss(
             LossCode::NativeMissing,
             "native calls end early, where their greenlet was suspended",
             self.cut_by_switch,
@@ -94,7 +100,7 @@ impl State {
         );
         self.count_loss(
             LossCode::NamesMissing,
-            "samples have their function's first line, because there were too many different lines",
+            "samples have their function's first line or none, because there were too many different lines",
             self.samples.without_line,
             "",
         );

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 use lanescope_format::block::BlockReader;
 use lanescope_format::record::StreamId;
-use lanescope_model::{Batch, LossCode, Process, Progress, Sites};
+use lanescope_model::{Batch, Exception, LossCode, Process, Progress, Sites};
 use rustc_hash::FxHashMap;
 
 use super::annotations::LateArguments;
@@ -33,6 +33,7 @@ use super::markers::Markers;
 use super::metrics::Metrics;
 use super::names::Names;
 use super::samples::Samples;
+use super::tasks::Tasks;
 use super::{COPY_AGAIN, Error, Losses, Result};
 
 pub struct Decoder {
@@ -69,6 +70,9 @@ struct State {
     /// The Python threads that have not moved since the agent last looked, by tid.
     blocked_threads: BTreeMap<u32, SeenBlocked>,
     samples: Samples,
+    tasks: Tasks,
+    /// The last exception that left an outermost frame. An interactive session goes on after one.
+    exception: Option<Exception>,
     metrics: Metrics,
     late_arguments: LateArguments,
     /// The kernel reuses tids, which bounds this map.
@@ -200,6 +204,8 @@ impl State {
             collectives: Collectives::default(),
             blocked_threads: BTreeMap::new(),
             samples: Samples::default(),
+            tasks: Tasks::default(),
+            exception: None,
             metrics: Metrics::default(),
             late_arguments: LateArguments::default(),
             thread_names: BTreeMap::new(),

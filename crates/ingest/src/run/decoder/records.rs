@@ -3,7 +3,9 @@
 
 use lanescope_format::record::{self, Record, Sample, SiteId, Text, TimeUnit, Yield};
 use lanescope_format::time::{Nanos, Ticks};
-use lanescope_model::{Batch, Counter, Detail, Device, FileRequest, Launch, SpanKind, text};
+use lanescope_model::{
+    Batch, Counter, Detail, Device, Exception, FileRequest, Launch, LineSample, SpanKind, text,
+};
 
 use super::{SeenBlocked, State, ThreadName};
 use crate::run::calls::Open;
@@ -47,12 +49,52 @@ impl State {
             }
             Record::CallsResumed => self.thread.mark_calls_resumed(),
             Record::BlockedThread { tid, frames } => self.note_blocked_thread(tid, frames),
-            Record::Sample(sample) => self.add_sample(sample, batch),
+            Record::Sample(sample) => self.add_sample(sample, None, batch),
+            Record::SampleWithUserLine {
+                sample,
+                function,
+                line,
+            } => self.add_sample(sample, Some((function, line)), batch),
             Record::Loss {
                 code,
                 reason,
                 count,
             } => self.count_loss(code, &text::from_bytes(reason.0), count, ""),
+
+            // Python's lines, tasks and last exception.
+            Record::CalledFrom(line) => {
+                self.thread.caller = line.map(|line| self.definitions.site(line))
+            }
+            Record::LineSample { tid, line } => {
+                let location = self.samples.described_line(line, &mut batch.sites);
+                batch.line_samples.push(LineSample {
+                    tid,
+                    time_ns: now_ns,
+                    location,
+                });
+            }
+            Record::Turn(turn) => {
+                self.tasks.add(
+                    turn,
+                    &mut self.thread,
+                    &mut self.clock,
+                    &self.definitions,
+                    batch,
+                );
+            }
+            Record::Exception {
+                name,
+                message,
+                location,
+            } => {
+                self.exception = Some(Exception {
+                    tid,
+                    time_ns: now_ns,
+                    name: text::from_bytes(name.0),
+                    message: text::from_bytes(message.0),
+                    location: self.definitions.location(location),
+                });
+            }
 
             // Calls.
             Record::EnterFrom { site, origin } => self.enter_from(site, origin),
@@ -266,13 +308,18 @@ impl State {
         }
     }
 
-    fn add_sample(&mut self, sample: Sample, batch: &mut Batch) {
+    /// Adds a sample, given the function and the line of its innermost Python frame of the user's.
+    fn add_sample(&mut self, sample: Sample, user_line: Option<(SiteId, u32)>, batch: &mut Batch) {
         let time_ns = self.clock.shift(sample.time);
         // The kernel goes on copying stacks for a moment after a pause has begun.
         if self.definitions.pauses.recorded_ns(time_ns - 1, time_ns) > 0 {
-            let row = self
+            let mut row = self
                 .samples
                 .row(sample, time_ns, &self.definitions, &mut batch.sites);
+            if let Some((function, line)) = user_line {
+                let function = self.definitions.site(function);
+                row.user_location = self.samples.python_line(function, line, &mut batch.sites);
+            }
             batch.samples.push(row);
         }
     }

@@ -20,7 +20,7 @@ impl State {
         if self.thread.markers.len() < MAX_OPEN {
             self.thread
                 .markers
-                .begin_range(Open::new(SpanKind::Marker, site, now_ns));
+                .begin_range(Open::new(SpanKind::Marker, site, now_ns).within(&self.thread.turns));
         } else {
             self.count_loss(
                 LossCode::MarkersMissing,
@@ -52,7 +52,8 @@ impl State {
         };
         let open = self
             .markers
-            .open(marker, self.thread.now_ns, &mut batch.sites);
+            .open(marker, self.thread.now_ns, &mut batch.sites)
+            .within(&self.thread.turns);
         let known_end = self
             .definitions
             .end_on_another_thread(id)
@@ -112,7 +113,10 @@ impl State {
 
     pub(super) fn add_mark(&mut self, marker: &Marker, batch: &mut Batch) {
         let ThreadState { tid, now_ns, .. } = self.thread;
-        let mark = self.markers.open(marker, now_ns, &mut batch.sites);
+        let mark = self
+            .markers
+            .open(marker, now_ns, &mut batch.sites)
+            .within(&self.thread.turns);
         batch.spans.push(
             mark.close(tid, now_ns, self.thread.depth(), &self.definitions)
                 .0,

@@ -10,6 +10,7 @@ pub const METH_NOARGS: c_int = 4;
 pub const METH_O: c_int = 8;
 pub const METH_FASTCALL: c_int = 128;
 pub const CO_OPTIMIZED: c_int = 1;
+pub const CO_VARARGS: c_int = 4;
 pub const CO_GENERATOR: c_int = 32;
 pub const CO_COROUTINE: c_int = 128;
 pub const CO_ITERABLE_COROUTINE: c_int = 256;
@@ -37,10 +38,12 @@ pub const PYTHON_3_9: Layout = Layout {
         bytes_data: 32,
         type_name: 24,
         type_new: 312,
+        type_init: 296,
         type_vectorcall_offset: 56,
         built_in_definition: 16,
         built_in_self: 24,
         descriptor_definition: 40,
+        method_self: 24,
     },
     text: TextLayout {
         len: 16,
@@ -59,11 +62,14 @@ pub const PYTHON_3_9: Layout = Layout {
         first_line: 40,
         flags: 36,
         constants: 56,
+        positional_count: 16,
+        keyword_only_count: 24,
         line_table: 120,
     },
     frame: FrameLayout {
         code: 32,
         previous: 24,
+        locals: 360,
         code_tag_mask: 0,
         instruction: Instruction::Index {
             offset: 104,
@@ -71,17 +77,25 @@ pub const PYTHON_3_9: Layout = Layout {
         },
         owner: None,
         in_frame_object: None,
+        suspension: Some(Suspension::StackPointer { offset: 72 }),
     },
     thread: ThreadLayout {
         next: 8,
         interpreter: 16,
         pthread: 176,
+        context: 240,
         tracing_depth: 44,
         profile_function: 56,
         profile_object: 72,
         path_to_top_frame: &[24],
         tracing_flag: Some(TracingFlag::IntInState { offset: 48 }),
         c_frames: None,
+    },
+    exception: ExceptionLayout {
+        arguments: 24,
+        traceback_next: 16,
+        traceback_frame: 24,
+        traceback_offset: 32,
     },
 };
 
@@ -94,10 +108,12 @@ pub const PYTHON_3_10: Layout = Layout {
         bytes_data: 32,
         type_name: 24,
         type_new: 312,
+        type_init: 296,
         type_vectorcall_offset: 56,
         built_in_definition: 16,
         built_in_self: 24,
         descriptor_definition: 40,
+        method_self: 24,
     },
     text: TextLayout {
         len: 16,
@@ -116,11 +132,14 @@ pub const PYTHON_3_10: Layout = Layout {
         first_line: 40,
         flags: 36,
         constants: 56,
+        positional_count: 16,
+        keyword_only_count: 24,
         line_table: 120,
     },
     frame: FrameLayout {
         code: 32,
         previous: 24,
+        locals: 352,
         code_tag_mask: 0,
         instruction: Instruction::Index {
             offset: 96,
@@ -128,11 +147,16 @@ pub const PYTHON_3_10: Layout = Layout {
         },
         owner: None,
         in_frame_object: None,
+        suspension: Some(Suspension::State {
+            offset: 108,
+            suspended: -1,
+        }),
     },
     thread: ThreadLayout {
         next: 8,
         interpreter: 16,
         pthread: 176,
+        context: 240,
         tracing_depth: 44,
         profile_function: 56,
         profile_object: 72,
@@ -142,6 +166,12 @@ pub const PYTHON_3_10: Layout = Layout {
             offset: 0,
         }),
         c_frames: None,
+    },
+    exception: ExceptionLayout {
+        arguments: 24,
+        traceback_next: 16,
+        traceback_frame: 24,
+        traceback_offset: 32,
     },
 };
 
@@ -154,10 +184,12 @@ pub const PYTHON_3_11: Layout = Layout {
         bytes_data: 32,
         type_name: 24,
         type_new: 312,
+        type_init: 296,
         type_vectorcall_offset: 56,
         built_in_definition: 16,
         built_in_self: 24,
         descriptor_definition: 40,
+        method_self: 24,
     },
     text: TextLayout {
         len: 16,
@@ -176,11 +208,14 @@ pub const PYTHON_3_11: Layout = Layout {
         first_line: 72,
         flags: 48,
         constants: 24,
+        positional_count: 56,
+        keyword_only_count: 64,
         line_table: 136,
     },
     frame: FrameLayout {
         code: 32,
         previous: 48,
+        locals: 72,
         code_tag_mask: 0,
         instruction: Instruction::Pointer {
             offset: 56,
@@ -191,11 +226,16 @@ pub const PYTHON_3_11: Layout = Layout {
             first_shim: 3,
         }),
         in_frame_object: Some(24),
+        suspension: Some(Suspension::State {
+            offset: -5,
+            suspended: -1,
+        }),
     },
     thread: ThreadLayout {
         next: 8,
         interpreter: 16,
         pthread: 152,
+        context: 224,
         tracing_depth: 44,
         profile_function: 64,
         profile_object: 80,
@@ -210,6 +250,12 @@ pub const PYTHON_3_11: Layout = Layout {
             is_entry: 68,
         }),
     },
+    exception: ExceptionLayout {
+        arguments: 24,
+        traceback_next: 16,
+        traceback_frame: 24,
+        traceback_offset: 32,
+    },
 };
 
 pub const PYTHON_3_12: Layout = Layout {
@@ -221,10 +267,12 @@ pub const PYTHON_3_12: Layout = Layout {
         bytes_data: 32,
         type_name: 24,
         type_new: 312,
+        type_init: 296,
         type_vectorcall_offset: 56,
         built_in_definition: 16,
         built_in_self: 24,
         descriptor_definition: 40,
+        method_self: 24,
     },
     text: TextLayout {
         len: 16,
@@ -243,11 +291,14 @@ pub const PYTHON_3_12: Layout = Layout {
         first_line: 68,
         flags: 48,
         constants: 24,
+        positional_count: 52,
+        keyword_only_count: 60,
         line_table: 136,
     },
     frame: FrameLayout {
         code: 0,
         previous: 8,
+        locals: 72,
         code_tag_mask: 0,
         instruction: Instruction::Pointer {
             offset: 56,
@@ -258,17 +309,25 @@ pub const PYTHON_3_12: Layout = Layout {
             first_shim: 3,
         }),
         in_frame_object: Some(24),
+        suspension: None,
     },
     thread: ThreadLayout {
         next: 8,
         interpreter: 16,
         pthread: 136,
+        context: 208,
         tracing_depth: 44,
         profile_function: 64,
         profile_object: 80,
         path_to_top_frame: &[56, 0],
         tracing_flag: None,
         c_frames: None,
+    },
+    exception: ExceptionLayout {
+        arguments: 24,
+        traceback_next: 16,
+        traceback_frame: 24,
+        traceback_offset: 32,
     },
 };
 
@@ -281,10 +340,12 @@ pub const PYTHON_3_13: Layout = Layout {
         bytes_data: 32,
         type_name: 24,
         type_new: 312,
+        type_init: 296,
         type_vectorcall_offset: 56,
         built_in_definition: 16,
         built_in_self: 24,
         descriptor_definition: 40,
+        method_self: 24,
     },
     text: TextLayout {
         len: 16,
@@ -303,11 +364,14 @@ pub const PYTHON_3_13: Layout = Layout {
         first_line: 68,
         flags: 48,
         constants: 24,
+        positional_count: 52,
+        keyword_only_count: 60,
         line_table: 136,
     },
     frame: FrameLayout {
         code: 0,
         previous: 8,
+        locals: 72,
         code_tag_mask: 0,
         instruction: Instruction::Pointer {
             offset: 56,
@@ -318,17 +382,25 @@ pub const PYTHON_3_13: Layout = Layout {
             first_shim: 3,
         }),
         in_frame_object: Some(24),
+        suspension: None,
     },
     thread: ThreadLayout {
         next: 8,
         interpreter: 16,
         pthread: 152,
+        context: 208,
         tracing_depth: 60,
         profile_function: 80,
         profile_object: 96,
         path_to_top_frame: &[72],
         tracing_flag: None,
         c_frames: None,
+    },
+    exception: ExceptionLayout {
+        arguments: 24,
+        traceback_next: 16,
+        traceback_frame: 24,
+        traceback_offset: 32,
     },
 };
 
@@ -341,10 +413,12 @@ pub const PYTHON_3_14: Layout = Layout {
         bytes_data: 32,
         type_name: 24,
         type_new: 312,
+        type_init: 296,
         type_vectorcall_offset: 56,
         built_in_definition: 16,
         built_in_self: 24,
         descriptor_definition: 40,
+        method_self: 24,
     },
     text: TextLayout {
         len: 16,
@@ -363,11 +437,14 @@ pub const PYTHON_3_14: Layout = Layout {
         first_line: 68,
         flags: 48,
         constants: 24,
+        positional_count: 52,
+        keyword_only_count: 60,
         line_table: 136,
     },
     frame: FrameLayout {
         code: 0,
         previous: 8,
+        locals: 80,
         code_tag_mask: 3,
         instruction: Instruction::Pointer {
             offset: 56,
@@ -378,16 +455,24 @@ pub const PYTHON_3_14: Layout = Layout {
             first_shim: 3,
         }),
         in_frame_object: Some(24),
+        suspension: None,
     },
     thread: ThreadLayout {
         next: 8,
         interpreter: 16,
         pthread: 152,
+        context: 208,
         tracing_depth: 60,
         profile_function: 80,
         profile_object: 96,
         path_to_top_frame: &[72],
         tracing_flag: None,
         c_frames: None,
+    },
+    exception: ExceptionLayout {
+        arguments: 24,
+        traceback_next: 16,
+        traceback_frame: 24,
+        traceback_offset: 32,
     },
 };

@@ -38,6 +38,7 @@ pub struct Layout {
     pub code: CodeLayout,
     pub frame: FrameLayout,
     pub thread: ThreadLayout,
+    pub exception: ExceptionLayout,
 }
 
 /// The fields that the agent reads in objects other than strings, code and frames.
@@ -52,6 +53,8 @@ pub struct ObjectLayout {
     pub type_name: usize,
     /// `tp_new`: a type's constructor.
     pub type_new: usize,
+    /// `tp_init`: a type's initialiser.
+    pub type_init: usize,
     /// `tp_vectorcall_offset`, which says where a type's instances keep their vectorcall function.
     pub type_vectorcall_offset: usize,
     /// `m_ml`: the `PyMethodDef` of a built-in function.
@@ -60,6 +63,8 @@ pub struct ObjectLayout {
     pub built_in_self: usize,
     /// `d_method`: the `PyMethodDef` of a method descriptor.
     pub descriptor_definition: usize,
+    /// `im_self`: the object that a Python method is bound to.
+    pub method_self: usize,
 }
 
 /// The layout of a `str`.
@@ -96,6 +101,10 @@ pub struct CodeLayout {
     pub flags: usize,
     /// `co_consts`, a tuple that includes the code of nested functions.
     pub constants: usize,
+    /// `co_argcount`, an `int`.
+    pub positional_count: usize,
+    /// `co_kwonlyargcount`, an `int`.
+    pub keyword_only_count: usize,
     /// `co_linetable`, or `co_lnotab` in 3.9: the `bytes` that map instructions to lines.
     pub line_table: usize,
 }
@@ -106,13 +115,41 @@ pub struct FrameLayout {
     pub code: usize,
     /// The pointer to the caller's frame.
     pub previous: usize,
-    /// The low bits of the reference to the code that are a tag, and no part of the address.
+    /// The references to the local variables: first the positional arguments, then those that have
+    /// only keywords, and then the tuple of any further ones.
+    pub locals: usize,
+    /// The low bits of a reference to the code or to a local variable that are a tag, and no part
+    /// of the address.
     pub code_tag_mask: usize,
     pub instruction: Instruction,
     /// How to tell the interpreter's own frames, from 3.11.
     pub owner: Option<FrameOwner>,
     /// The pointer from a `PyFrameObject` to its frame, from 3.11.
     pub in_frame_object: Option<usize>,
+    /// How a profile function tells a yield from a return. From 3.12 each is an event of its own.
+    pub suspension: Option<Suspension>,
+}
+
+/// How a frame shows that it has yielded.
+#[derive(Clone, Copy)]
+pub enum Suspension {
+    /// The pointer at `offset` is null unless it has.
+    StackPointer { offset: usize },
+    /// The byte at `offset` has the value `suspended`. In 3.11 it lies before the frame, in the
+    /// generator that holds both.
+    State { offset: isize, suspended: i8 },
+}
+
+/// The layouts of an exception and of a traceback's entry.
+pub struct ExceptionLayout {
+    /// `args`: the tuple of the exception's arguments.
+    pub arguments: usize,
+    /// `tb_next`: the entry of the next frame inwards.
+    pub traceback_next: usize,
+    /// `tb_frame`: the entry's `PyFrameObject`.
+    pub traceback_frame: usize,
+    /// `tb_lasti`: an `int` that says how many bytes into its bytecode the frame had got.
+    pub traceback_offset: usize,
 }
 
 /// How a frame notes the instruction that it has reached.
@@ -141,6 +178,8 @@ pub struct ThreadLayout {
     pub interpreter: usize,
     /// The thread's `pthread_t`.
     pub pthread: usize,
+    /// The pointer to the current `contextvars.Context`, which may be null.
+    pub context: usize,
     /// An `int` that is above zero while a trace function, profile function or audit hook runs.
     pub tracing_depth: usize,
     /// The C function that `PyEval_SetProfile` sets.

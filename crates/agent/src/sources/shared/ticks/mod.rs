@@ -24,6 +24,7 @@ use lanescope_sys::address_space;
 
 pub use self::ring::{COPIED_BYTES, StackCopy};
 use self::tick_thread::TickThread;
+pub use self::timers::cpu_ns;
 pub use self::watched::WatchedThread;
 use self::watched::{ByTid, Origin};
 use crate::arch::{Registers, frames};
