@@ -40,7 +40,7 @@ def test_each_wait_names_what_it_waited_for(ordering, level):
 def test_a_full_queue_names_the_thread_that_it_blocked(ordering):
     run = ordering()
     blocked = "SELECT to_tid, to_ns > from_ns FROM edges WHERE kind = 'queue'"
-    assert run.rows(blocked) == [(int(run.stdout.split()[1]), 1)]
+    assert run.rows(blocked) == [(int(run.stdout.split()[-1]), 1)]
 
 
 @pytest.mark.parametrize("format", ["perfetto", "chrome", "parquet", "csv", "rocpd"])

@@ -18,9 +18,9 @@ use crate::Result;
 use crate::fold::Fold;
 
 /// Past this many functions, the one that has taken the least time is forgotten.
-const MAX_FUNCTIONS: usize = 1024;
+const MAX_FUNCTIONS: usize = 512;
 /// Past this many arguments of one function, further ones are not followed.
-const MAX_ARGUMENTS: usize = 256;
+const MAX_ARGUMENTS: usize = 384;
 /// A name or a form is cut to this many characters.
 const MAX_TEXT_CHARS: usize = 200;
 const FORMS_KEPT: usize = 3;
@@ -57,7 +57,7 @@ pub struct ChangingArgument {
     pub name: String,
     /// How many compilations had another form than the one before.
     pub changes: u64,
-    /// Its first few different forms.
+    /// The argument's first few different forms.
     pub forms: Vec<String>,
     /// Whether it had further forms.
     pub has_more_forms: bool,
@@ -67,7 +67,11 @@ pub struct ChangingArgument {
 
 impl fmt::Display for ChangingArgument {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let more = if self.has_more_forms { ", ..." } else { "" };
+        let more = if self.has_more_forms {
+            " and others"
+        } else {
+            ""
+        };
         write!(
             formatter,
             "`{}`: {}{more}",
@@ -209,7 +213,8 @@ impl History {
     }
 
     fn absorb(&mut self, other: Self) {
-        let (sum, more) = (&mut self.compiled, other.compiled);
+        let sum = &mut self.compiled;
+        let more = other.compiled;
         sum.count += more.count;
         sum.repeats += more.repeats;
         sum.time_ns = sum.time_ns.saturating_add(more.time_ns);
@@ -386,7 +391,7 @@ mod tests {
         assert_eq!((changing.changes, changing.is_value), (3, false));
         assert_eq!(
             changing.to_string(),
-            "`x`: float32[1], float32[2], float32[3], ..."
+            "`x`: float32[1], float32[2], float32[3] and others"
         );
     }
 

@@ -47,13 +47,14 @@ def fill(device, stream):
     correlation, now = call("cudaMemsetAsync_v3020"), cupti.replay_clock()
     record = struct.pack("IIQQQIIII40x", FILL_KIND, 0, 64, now, now + 1, device, 1, stream, correlation)
     cupti.replay_record(record, c.c_size_t(len(record)))
+    return correlation
 
 
 def overhead(cause):
     start = cupti.replay_clock()
-    fill(0, 20)
+    launch = fill(0, 20)
     thread, details = threading.get_ident() % 2**32, libc.malloc(12) if cause == COMMAND_BUFFER_FULL else 1
-    fields = OVERHEAD_KIND, cause, 2, os.getpid(), thread, 0, start, cupti.replay_clock(), 0, 0, details
+    fields = OVERHEAD_KIND, cause, 2, os.getpid(), thread, 0, start, cupti.replay_clock(), launch, 0, details
     record = struct.pack("6I2Q2IQ", *fields)
     cupti.replay_record(record, c.c_size_t(len(record)))
     print(threading.get_native_id())
@@ -94,6 +95,9 @@ call("cudaStreamWaitEvent_v3020", SECOND, EVENT)
 call("cudaStreamEndCapture_v10000", FIRST)
 
 overhead(1 << 16)
+lanescope.pause()
+overhead(COMMAND_BUFFER_FULL)
+lanescope.resume()
 launcher = threading.Thread(target=overhead, args=[COMMAND_BUFFER_FULL])
 launcher.start()
 launcher.join()

@@ -151,7 +151,7 @@ impl Pairing<'_> {
         }
     }
 
-    /// Only a point on a thread's own track can be an end of a hand-off.
+    /// Adds a point of a flow, if it lies on a thread's own track and so can end a hand-off.
     fn add_flow_point(&mut self, track: Track, time_ns: i64, what: What) -> io::Result<()> {
         let place = self.tracks.place(track, None, self.collector);
         if place.thread.is_none() || place.name.is_some() {

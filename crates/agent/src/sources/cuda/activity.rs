@@ -25,7 +25,8 @@ use crate::hook::libraries;
 pub const PREFIX_BYTES: usize = 160;
 /// CUPTI sets this in the kind of a record that it has yet to complete.
 const INCOMPLETE: u32 = 1 << 31;
-/// `CUPTI_ACTIVITY_OVERHEAD_COMMAND_BUFFER_FULL`, which older versions never report.
+/// `CUPTI_ACTIVITY_OVERHEAD_COMMAND_BUFFER_FULL`, which CUDA 12.4 added together with the record's
+/// details.
 const COMMAND_BUFFER_FULL: u32 = 6 << 16;
 /// The offsets of the fields that are read, from the start of a record.
 mod offset {
@@ -53,6 +54,7 @@ mod offset {
     pub const OVERHEAD_THREAD: usize = 16;
     pub const OVERHEAD_START: usize = 24;
     pub const OVERHEAD_END: usize = 32;
+    pub const OVERHEAD_CORRELATION: usize = 40;
     pub const OVERHEAD_DETAILS: usize = 48;
 
     // A device.
@@ -115,7 +117,9 @@ impl Activity {
     /// The record must be CUPTI's of a full queue, and this must be the only call for it.
     unsafe fn take_full_queue(&self) {
         let [start, end] = [offset::OVERHEAD_START, offset::OVERHEAD_END].map(|at| self.u64_at(at));
-        if 0 < start && start <= end {
+        let launch = Some(self.u32_at(offset::OVERHEAD_CORRELATION)).filter(|id| *id != 0);
+        let is_hidden = launch.is_some_and(|id| correlations::is_hidden(IDS.widen(id)));
+        if 0 < start && start <= end && !is_hidden {
             let thread = self.u32_at(offset::OVERHEAD_THREAD);
             edges::record_full_queue(thread, Ticks(start), Ticks(end));
         }

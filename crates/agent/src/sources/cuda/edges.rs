@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::sync::{LazyLock, Mutex};
+use std::sync::Mutex;
 
 use lanescope_format::record::Record;
 use lanescope_format::record::edges::{DeviceStream, Edge};
@@ -14,7 +14,8 @@ use rustc_hash::FxHashMap;
 
 use super::cupti::{Call, Cupti, Handle};
 use crate::core::guard::lock;
-use crate::core::{os, peek, recorder};
+use crate::core::recorder::{self, PerProcess};
+use crate::core::{os, peek};
 use crate::sources::shared::edges::Parameters;
 
 /// `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`, which name one of the two default streams.
@@ -68,7 +69,7 @@ impl Parameters for Returned<'_> {
 
 /// The tid of each thread that has called CUDA, by the low half of its `pthread_t`, which is how
 /// CUPTI names it. The C library reuses those values, which bounds the map.
-static TIDS: LazyLock<Mutex<FxHashMap<u32, u32>>> = LazyLock::new(Mutex::default);
+static TIDS: PerProcess<Mutex<FxHashMap<u32, u32>>> = PerProcess::new();
 
 /// Makes the calling thread known to [`record_full_queue`].
 #[inline]
@@ -77,14 +78,14 @@ pub fn note_thread() {
     if !IS_KNOWN.replace(true) {
         // SAFETY: `pthread_self` has no preconditions.
         let thread = unsafe { libc::pthread_self() } as u32;
-        lock(&TIDS).insert(thread, os::tid());
+        lock(TIDS.get()).insert(thread, os::tid());
     }
 }
 
 /// Records that the thread which CUPTI calls `thread` was blocked on a full queue. A thread that
 /// never called CUDA is the driver's own, and holds up no launch.
 pub fn record_full_queue(thread: u32, start: Ticks, end: Ticks) {
-    let tid = lock(&TIDS).get(&thread).copied();
+    let tid = lock(TIDS.get()).get(&thread).copied();
     if let Some(tid) = tid {
         recorder::write_shared_record(Record::Edge(Edge::QueueFull { tid, start, end }));
     }

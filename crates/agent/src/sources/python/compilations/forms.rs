@@ -1,8 +1,8 @@
 //! Describes an argument by its *form*: all that a compiler specialises on, and none of its data.
 //!
 //! An array's form is its element type and shape. A constant's is its type and a hash, which is
-//! keyed anew in each process so that no value can be guessed from it. Only the C code of known
-//! classes is called, so the program cannot tell that its arguments were looked at.
+//! keyed anew in each process so that no value can be guessed from it. Only arrays of known classes
+//! are asked for attributes, so that an argument's own `__getattr__` never runs.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
@@ -20,7 +20,7 @@ const MAX_OBJECTS: usize = 20_000;
 const MAX_KEY_BYTES: usize = 40;
 const SCALARS: [&str; 6] = ["bool", "bytes", "complex", "float", "int", "str"];
 
-/// Which of the objects in an argument the compiler takes as constants.
+/// Says which of the objects in an argument the compiler takes as constants.
 #[derive(Clone, Copy)]
 pub enum Constant {
     None,
@@ -91,7 +91,8 @@ impl Describer {
         // NumPy spells its types in Python, but the class of their scalars has the same name.
         let element = match dtype.attribute(c"type") {
             Some(scalar) => scalar.attribute(c"__name__")?.text()?,
-            None => dtype.spelled()?,
+            // `PyObject_Str` would run the handlers of pending signals.
+            None => dtype.call_method(c"__repr__", 0)?.text()?,
         };
         let shape = array.attribute(c"shape")?;
         let sizes = shape.elements()?.map(|size| match size.integer() {

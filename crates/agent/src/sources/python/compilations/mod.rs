@@ -8,7 +8,7 @@
 mod forms;
 mod objects;
 
-use lanescope_format::record::arguments::{Item, MAX_BYTES, Role};
+use lanescope_format::record::arguments::{Item, Role};
 use lanescope_format::record::{Record, SiteId, Text};
 use lanescope_knowledge::compilers::{self as keys, Compiler, Constants, Path};
 use lanescope_knowledge::ownership::Owner;
@@ -22,6 +22,8 @@ use crate::core::recorder::Thread;
 /// How far out from a compiler's function its frame with the arguments is looked for.
 const MAX_FRAMES: usize = 24;
 const MAX_WRAPPERS: usize = 16;
+/// The room for one compilation's keys and forms, which is enough for about 300 of each.
+const MAX_BYTES: usize = 16 << 10;
 
 /// Describes the compilation that has just been entered as `site`, if `code` is a compiler's.
 ///

@@ -18,7 +18,6 @@ functions! {
         list_item = c"PyList_GetItem": unsafe extern "C" fn(Object, isize) -> Object;
         type_flags = c"PyType_GetFlags": unsafe extern "C" fn(Object) -> std::ffi::c_ulong;
         hash = c"PyObject_Hash": unsafe extern "C" fn(Object) -> isize;
-        to_text = c"PyObject_Str": unsafe extern "C" fn(Object) -> Object;
     }
 }
 
@@ -174,12 +173,6 @@ impl<'a> Held<'a> {
         let read = || unsafe { self.gil.interpreter.layout.text(self.object) };
         self.extends(IS_TEXT)
             .then(|| String::from_utf8_lossy(&read()).into_owned())
-    }
-
-    /// Returns what `str` makes of the object.
-    pub fn spelled(&self) -> Option<String> {
-        // SAFETY: the object is live, and the function returns a new reference.
-        unsafe { self.gil.own((self.gil.functions.to_text)(self.object)) }?.text()
     }
 
     /// Returns the value of an `int`, or the nearest that fits.
