@@ -167,6 +167,8 @@ def calls(python: str, rounds: int) -> None:
         for format in ("perfetto", "parquet"):
             options = [f"--format={format}", f"--from={offset_ns}ns", f"--to={offset_ns + 10**6}ns"]
             on.verb(f"A window of 1 ms, exported as {format}", "50 ms", "export", run.path, *options, "-oout")
+        part = [f"--from={offset_ns}ns", f"--to={offset_ns + 10**6}ns"]
+        on.verb("A window of 1 ms, as a report", "50 ms", "report", run.path, *part)
         on.query("GROUP BY name", "5 times DuckDB", run, BY_NAME)
         on.query("Spans joined to no ops", "in proportion to the smaller side", run, JOIN)
         exports = on.verb("Parquet export", "7 s", "export", run.path, "--format=parquet", "-oout")
@@ -201,6 +203,7 @@ def training(python: str, rounds: int) -> None:
         on.query("Spans joined to few ops", "in proportion to the smaller side", run, JOIN)
         on.query("Device time by layer", "1 s", run, BY_LAYER)
         on.query("The long calls in the slowest step", "2 s", run, SLOWEST_STEP)
+        on.verb("`report --by step`", "twice `why`", "report", "--by=step", run.path)
 
 
 def from_python(python: str, rounds: int) -> None:

@@ -7,7 +7,7 @@ use lanescope_model::units::{count, duration};
 use lanescope_terminal::table::{Field, Table};
 use lanescope_terminal::width;
 
-use super::{capitalized, source_line, trust};
+use super::{capitalized, trust};
 
 /// Times within this factor of their mean are called even.
 const EVEN: f64 = 1.05;
@@ -21,19 +21,21 @@ pub fn render(breakdown: &Breakdown, processes: &[Process], top: usize) -> Strin
     };
     let labels = Labels {
         processes,
-        names_processes: rows.iter().any(|row| row.process != first.process),
+        names_processes: *by == Grouping::Rank
+            || rows.iter().any(|row| row.process != first.process),
     };
     let imbalances = &breakdown.imbalance;
     let compared = match by {
         Grouping::Step => &[(&imbalances.time, "takes")][..],
-        Grouping::Rank | Grouping::Thread => &[
+        Grouping::Thread => &[(&imbalances.working, "works for")],
+        Grouping::Rank => &[
             (&imbalances.working, "works for"),
             (&imbalances.device, "keeps a device busy for"),
         ],
     };
     for (imbalance, verb) in compared {
         if let Some(imbalance) = imbalance {
-            let largest = capitalized(&labels.of(&rows[imbalance.row]));
+            let largest = capitalized(&labels.in_sentence(&rows[imbalance.row], *by));
             text += &printable(&format!("{largest} {verb} {}.", comparison(imbalance, *by)));
             text += "\n";
         }
@@ -89,33 +91,37 @@ struct Labels<'a> {
 }
 
 impl Labels<'_> {
-    fn of(&self, row: &Row) -> String {
+    fn process(&self, row: &Row) -> String {
         let process = row.process.find_in(self.processes);
-        let owner = match row.rank {
+        match row.rank {
             Some(rank) => format!("rank {rank}"),
             None => format!("{} {}", process.program_name(), process.pid),
-        };
-        let own = match (row.step, row.tid) {
-            (Some(step), _) if row.in_mean => format!("step {step}"),
-            (Some(step), _) => format!("step {step} (warm-up)"),
-            (_, Some(tid)) => {
-                let is_telling = |name: &&str| !process.program_name().starts_with(name);
-                let name = row.thread_name.as_deref().filter(is_telling);
-                let name = if tid == process.pid {
-                    Some("main")
-                } else {
-                    name
-                };
-                name.map_or(format!("thread {tid}"), |name| {
-                    format!("thread {tid} ({name})")
-                })
-            }
-            (None, None) => return owner,
-        };
-        if self.names_processes {
-            format!("{own} of {owner}")
-        } else {
-            own
+        }
+    }
+
+    /// Names a step or a thread within its process. A rank has no such name.
+    fn within_process(&self, row: &Row) -> Option<String> {
+        if let Some(step) = row.step {
+            let remark = if row.in_mean { "" } else { " (start-up)" };
+            return Some(format!("{step}{remark}"));
+        }
+        let tid = row.tid?;
+        let process = row.process.find_in(self.processes);
+        if tid == process.pid {
+            return Some(format!("{tid} (main)"));
+        }
+        // A thread that was given no name has the start of its program's.
+        let is_telling = |name: &&str| !process.program_name().starts_with(name);
+        let name = row.thread_name.as_deref().filter(is_telling);
+        Some(name.map_or(tid.to_string(), |name| format!("{tid} ({name})")))
+    }
+
+    fn in_sentence(&self, row: &Row, by: Grouping) -> String {
+        let process = self.process(row);
+        match self.within_process(row) {
+            None => process,
+            Some(own) if self.names_processes => format!("{} {own} of {process}", noun(by)),
+            Some(own) => format!("{} {own}", noun(by)),
         }
     }
 }
@@ -148,7 +154,9 @@ fn table(breakdown: &Breakdown, labels: &Labels, top: usize) -> String {
     let title = capitalized(noun(breakdown.by));
     let mut headings: Vec<_> = columns.iter().map(|column| column.heading).collect();
     headings.extend(mean_ns.map(|_| "× mean"));
-    headings.extend([&title, "works most in", "", "waits most in"]);
+    headings.extend((breakdown.by != Grouping::Rank).then_some(&*title));
+    headings.extend(labels.names_processes.then_some("Process"));
+    headings.extend(["works most in", "waits most in"]);
     let mut table = Table::new(&headings);
     for row in shown {
         let time = |column: &&TimeColumn| {
@@ -158,14 +166,13 @@ fn table(breakdown: &Breakdown, labels: &Labels, top: usize) -> String {
             true => Field::Number(format!("{:.2}", compared(row) as f64 / mean_ns as f64)),
             false => Field::Blank,
         });
-        let place = |top: &TopFunction| Some(source_line(top.file.as_deref()?, top.line));
-        let texts = [
-            Some(labels.of(row)),
-            row.top_function.as_ref().map(|top| top.name.clone()),
-            row.top_function.as_ref().and_then(place),
-            row.top_wait.as_ref().map(|top| top.name.clone()),
-        ];
-        let texts = texts.map(|text| text.map_or(Field::Blank, Field::Text));
+        let process = labels.names_processes.then(|| labels.process(row));
+        let names = labels.within_process(row).into_iter().chain(process);
+        let function = |top: &Option<TopFunction>| {
+            (top.as_ref()).map_or(Field::Blank, |top| Field::Text(top.name.clone()))
+        };
+        let texts = names.map(Field::Text);
+        let texts = texts.chain([&row.top_function, &row.top_wait].map(function));
         table.push(columns.iter().map(time).chain(ratio).chain(texts));
     }
     table.take_text(Some(width()))

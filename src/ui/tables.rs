@@ -1,6 +1,7 @@
 //! The tables of the report.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use lanescope_analysis::summary::{Counter, Function, SampledFunction, Summary, Timing};
 use lanescope_model::units::{bytes, count, duration, rate, reading, share};
@@ -13,6 +14,8 @@ use super::{hardware, quantity, source_line};
 const NOTABLE_IMPORT_PARTS: i64 = 20;
 /// Idle time under one part in this many of a row's time is not shown.
 const NOTABLE_IDLE_PARTS: i64 = 100;
+
+const KERNELS: &[&str] = &["total", "mean", "count", "Kernels"];
 
 /// One table of the report.
 pub struct Section {
@@ -151,7 +154,7 @@ impl Tables<'_> {
             self.faults(),
             self.devices(),
             self.lines(),
-            self.kernels(str::to_owned),
+            self.kernels(),
             self.limits(),
             self.metrics(),
             self.stalls(),
@@ -172,11 +175,23 @@ impl Tables<'_> {
     /// Returns the tables that may be on the screen after a recording, the most telling first. What
     /// only an option records comes first, since the user asked for it.
     pub fn for_one_screen(self) -> Vec<Section> {
+        let kernels = self
+            .summary
+            .kernels
+            .iter()
+            .map(|kernel| kernel.timing.total_ns);
+        let copies = self.summary.copies.iter().map(|copy| copy.timing.total_ns);
+        let device_work =
+            if copies.fold(0, i64::saturating_add) > kernels.fold(0, i64::saturating_add) {
+                self.copies()
+            } else {
+                self.short_kernels()
+            };
         vec![
             self.faults(),
             self.limits(),
             self.stalls(),
-            self.kernels(lanescope_symbols::shorten),
+            device_work,
             self.own_sampled_functions(),
             // The body of a script encloses the whole run, which tells nothing.
             self.own_functions(|function| function.name != "<module>"),
@@ -219,10 +234,25 @@ impl Tables<'_> {
         })
     }
 
-    fn kernels(self, spell: fn(&str) -> String) -> Section {
-        let headings = &["total", "mean", "count", "Kernels"];
-        Section::new(headings, &self.summary.kernels, self.most, |kernel| {
-            timed(&kernel.timing, [Field::Text(spell(&kernel.name))])
+    fn kernels(self) -> Section {
+        Section::new(KERNELS, &self.summary.kernels, self.most, |kernel| {
+            timed(&kernel.timing, [Field::Text(kernel.name.clone())])
+        })
+    }
+
+    /// Sums the instances of a template, which have the same short name.
+    fn short_kernels(self) -> Section {
+        let mut by_name = BTreeMap::<_, Timing>::new();
+        for kernel in &self.summary.kernels {
+            let name = lanescope_symbols::shorten(&kernel.name);
+            let sum = by_name.entry(name).or_default();
+            sum.count += kernel.timing.count;
+            sum.total_ns = sum.total_ns.saturating_add(kernel.timing.total_ns);
+        }
+        let mut kernels = Vec::from_iter(by_name);
+        kernels.sort_by_key(|(_, timing)| Reverse(timing.total_ns));
+        Section::new(KERNELS, &kernels, self.most, |(name, timing)| {
+            timed(timing, [Field::Text(name.clone())])
         })
     }
 

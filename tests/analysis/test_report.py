@@ -39,7 +39,9 @@ def test_imports_and_known_waits_are_set_apart(tmp_path):
     functions = {function["name"]: function for function in report["functions"]}
     assert next(iter(functions)) == "solve"
     assert (functions["parse"]["self_ns"], functions["parse"]["self_import_ns"]) == (30_600_000, 30_000_000)
-    assert functions["wait"]["self_ns"] == functions["wait"]["self_idle_ns"] == report["idle_ns"] == 98_995_000
+    assert (
+        functions["wait"]["self_ns"] == functions["wait"]["self_idle_ns"] == report["idle_ns"] == 98_995_000
+    )
     assert report["import_ns"] == 59_990_000
     text = lanescope("report", run.path).stdout
     assert "60.0 ms of imports, and 99.0 ms in which threads were idle" in text

@@ -16,7 +16,6 @@ pub mod last;
 pub mod nesting;
 pub mod noise;
 pub mod packing;
-mod steps;
 pub mod summary;
 pub mod tally;
 mod thread_time;

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::sampled::SampledTimes;
 use super::self_time::SelfTimes;
+use super::steps::{StepFinder, Steps};
 use crate::fold::{self, Fold};
-use crate::steps::{StepFinder, Steps};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
 use crate::thread_time::apart::{self, Apart};
 use crate::trust::{BadEndings, Failure, doubts, failures};
@@ -426,7 +426,7 @@ impl Fold for Within {
                 .for_each(|index| items.add_at(index, amount));
         }
         let process = self.trace.process(batch.process);
-        let id_of = |kind, site: &Site| shared_hash(&Item::of_span(kind, site));
+        let id_of = |kind, site: &Site| shared_hash(Item::of_span(kind, site));
         (state.apart.add_waiting(batch, process, id_of)).map_err(Error::Spill)?;
         (state.sampled.add(batch, process.pid, &self.window)).map_err(Error::Spill)?;
         state.paused_ns += batch

@@ -6,6 +6,7 @@
 mod digest;
 mod sampled;
 mod self_time;
+mod steps;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

@@ -28,8 +28,9 @@ use crate::why::{Explainer, Outline, StepTimes};
 use crate::{Error, Result};
 
 pub fn summarize(trace: &Trace) -> Result<Summary> {
-    let (explainer, totals) =
-        fold::over_trace(trace, || (Explainer::new(trace, ()), Totals::new(trace)))?;
+    let (explainer, totals) = fold::over_trace(trace, || {
+        (Explainer::for_outline(trace), Totals::new(trace))
+    })?;
     let steps = Outline::new(explainer, trace)?.step_times;
     totals.into_summary(trace, steps)
 }
@@ -276,7 +277,7 @@ impl Fold for Totals {
         }
         let trace = self.trace.as_ref().expect("totals that read have a trace");
         let process = trace.process(batch.process);
-        let id_of = |kind, site: &Site| shared_hash(&Row::new(Section::Span(kind), site));
+        let id_of = |kind, site: &Site| shared_hash(Row::new(Section::Span(kind), site));
         (self.apart.add_imports(&mut state.apart, batch, id_of)).map_err(Error::Spill)?;
         state
             .apart

@@ -31,7 +31,7 @@ pub struct Ended {
     /// The levels go from the outermost to the innermost.
     levels: Vec<Level>,
     entries: Vec<Entry>,
-    /// Where the entries of the latest span's descendants begin.
+    /// The entries of the latest span's descendants begin at this position.
     first_descendant: usize,
     /// How many entries were left when they were last summed.
     summed_entries: usize,

@@ -178,7 +178,7 @@ enum State {
     Awaited,
 }
 
-/// Where the sweep stands on one thread.
+/// The state of the sweep on one thread.
 struct Thread {
     tid: u32,
     now_ns: i64,

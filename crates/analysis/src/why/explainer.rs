@@ -40,6 +40,18 @@ pub struct Explainer<O> {
     /// The models of the folds that were merged into this one.
     other_models: Vec<Model>,
     observer: O,
+    /// Whether only the model is wanted, and not the causes of idle time.
+    is_outline: bool,
+}
+
+impl Explainer<()> {
+    /// Returns a fold that does only what an [`Outline`](super::Outline) needs.
+    pub fn for_outline(trace: &Trace) -> Self {
+        Self {
+            is_outline: true,
+            ..Self::new(trace, ())
+        }
+    }
 }
 
 impl<O: Observer> Fold for Explainer<O> {
@@ -61,6 +73,9 @@ impl<O: Observer> Fold for Explainer<O> {
         gathered
             .add(batch, self.trace.process(batch.process))
             .map_err(Error::Spill)?;
+        if self.is_outline {
+            return Ok(());
+        }
         gathered
             .arrivals
             .rows
@@ -111,6 +126,7 @@ impl<O: Observer> Explainer<O> {
             model: Model::default(),
             other_models: Vec::new(),
             observer,
+            is_outline: false,
         }
     }
 
@@ -145,6 +161,9 @@ impl<O: Observer> Explainer<O> {
             pauses: &pauses,
         };
         self.model.add_process(&source, process)?;
+        if self.is_outline {
+            return Ok(());
+        }
         self.participants
             .extend(arrivals.into_participants(process, &devices, &places));
         let sweep = Sweep::new(&timeline, &pauses, process);

@@ -22,7 +22,7 @@ pub struct Outline {
 impl Outline {
     pub fn of(trace: &Trace) -> Result<Self> {
         Self::new(
-            fold::over_trace(trace, || Explainer::new(trace, ()))?,
+            fold::over_trace(trace, || Explainer::for_outline(trace))?,
             trace,
         )
     }

@@ -1,4 +1,7 @@
 //! Finds the steps of a process's main loop, from the markers or functions that name them.
+//!
+//! `why` also finds loops that have no name, but that takes several times as long as all of a diff.
+//! A loop with no name may also be anchored to another call in each run.
 
 use std::ops::RangeInclusive;
 
