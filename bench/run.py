@@ -22,6 +22,7 @@ import sampling
 import scale
 import store
 import viewer
+import waits
 import ze_calls
 
 
@@ -30,6 +31,7 @@ def main() -> None:
         python_calls,
         native,
         sampling,
+        waits,
         ze_calls,
         cuda,
         amd,

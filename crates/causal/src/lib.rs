@@ -125,6 +125,7 @@ pub fn profile(agent: Agent, settings: &Settings) -> Result<Profile> {
         python_lines: false,
         api: ApiLevel::Off,
         gpu: Runtimes::None,
+        waits: false,
         ..Options::default()
     };
     if std::env::var_os("OMP_WAIT_POLICY").is_none() {

@@ -16,6 +16,7 @@ pub mod record;
 pub mod run;
 pub mod settings;
 pub mod time;
+pub mod wakes;
 pub mod word;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};

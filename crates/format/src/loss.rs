@@ -150,6 +150,8 @@ loss_codes! {
     OtherToolRefused = "other_tool_refused", Warning;
     /// The tool that wrote the trace made a routine remark, which suggests no loss.
     WriterRemark = "writer_remark", Info;
+    /// Some of the times at which threads waited were not recorded.
+    WaitsMissing = "waits_missing", Warning;
 }
 
 impl LossCode {

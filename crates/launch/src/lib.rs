@@ -39,6 +39,7 @@ use lanescope_format::settings::filter::Filter;
 use lanescope_format::settings::metrics::{self, Request};
 use lanescope_format::settings::selection::{self, Selection};
 use lanescope_format::settings::{self, Customization, Options, Settings};
+use lanescope_format::wakes::SharedTable;
 use lanescope_symbols::Binary;
 use lanescope_sys::executable::{self, Obstacle};
 
@@ -163,12 +164,14 @@ pub fn record_with(
         ..recording.options
     };
     let run = recording.open_run(options, &spare_pool_folder)?;
+    let wakes = options.waits.then(|| SharedTable::create(run.id)).flatten();
     let settings = Settings {
         run_id: run.id,
         options,
         customization: recording.customization.clone(),
         ranks: recording.ranks.clone(),
         reserve: Reserve::for_run_in(&run.path),
+        wakes: wakes.as_ref().map(|(_, place)| *place),
         agent,
         spare_pool_folder,
         run_folder: run.path.clone(),

@@ -1,59 +1,9 @@
 //! The rows that say why a thread was not running, and who held it up.
 
+pub use lanescope_format::record::waits::WaitKind;
 use serde::{Deserialize, Serialize};
 
 use crate::{ProcessId, SiteRef};
-
-/// What a thread waited for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum WaitKind {
-    /// Another thread held Python's global interpreter lock.
-    Gil,
-    /// The thread was ready to run, but all its cores were taken or its cgroup was throttled.
-    Core,
-    /// The thread waited for time to pass, or for a signal.
-    Sleep,
-    /// The thread was in a call on a file, a folder or a terminal.
-    File,
-    /// The thread waited on a socket, or for a name to be resolved.
-    Network,
-    /// The thread waited for a lock that its holder had taken and then released.
-    Lock,
-    /// The thread waited for another of its process to post, signal, write or end.
-    Thread,
-    /// The thread waited for another process to post, write, read or end.
-    Process,
-}
-
-impl WaitKind {
-    pub const ALL: [Self; 8] = [
-        Self::Gil,
-        Self::Core,
-        Self::Sleep,
-        Self::File,
-        Self::Network,
-        Self::Lock,
-        Self::Thread,
-        Self::Process,
-    ];
-
-    pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| kind.name() == name)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Gil => "gil",
-            Self::Core => "core",
-            Self::Sleep => "sleep",
-            Self::File => "file",
-            Self::Network => "network",
-            Self::Lock => "lock",
-            Self::Thread => "thread",
-            Self::Process => "process",
-        }
-    }
-}
 
 /// The thread that held the GIL or a lock, or that ended a wait by posting, writing or exiting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

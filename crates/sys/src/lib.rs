@@ -15,6 +15,7 @@ pub mod host;
 pub mod perf;
 pub mod processes;
 pub mod ranks;
+pub mod scheduler;
 pub mod stack_text;
 
 /// Copies the `N` bytes at `offset`, as for `u32::from_le_bytes`. Panics if they are out of range.

@@ -42,8 +42,11 @@ pub struct Arguments {
     #[arg(long)]
     args: bool,
     /// Whether to trace the GPU at all; off leaves it to another profiler
-    #[arg(long, value_enum, default_value_t = Gpu::On)]
-    gpu: Gpu,
+    #[arg(long, value_enum, default_value_t = Switch::On)]
+    gpu: Switch,
+    /// Whether to record why threads were not running: the GIL, locks, I/O, sleeps and cores
+    #[arg(long, value_enum, default_value_t = Switch::On)]
+    waits: Switch,
     /// Record MPI calls, with their peers, communicators and bytes
     #[arg(long)]
     mpi: bool,
@@ -90,7 +93,7 @@ enum Api {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Gpu {
+enum Switch {
     On,
     Off,
 }
@@ -112,11 +115,12 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             Api::Off => ApiLevel::Off,
         },
         arguments: arguments.args,
-        gpu: if arguments.gpu == Gpu::On {
+        gpu: if arguments.gpu == Switch::On {
             Runtimes::All
         } else {
             Runtimes::None
         },
+        waits: arguments.waits == Switch::On,
         mpi: arguments.mpi,
         io: arguments.io,
         paused: arguments.paused,

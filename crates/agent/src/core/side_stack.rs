@@ -10,10 +10,11 @@ use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed};
 
+use lanescope_sys::address_space;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::arch;
-use crate::core::mute::Mute;
+use crate::core::mute::{self, Mute};
 use crate::core::{guard, thread_block, thread_exit, threads};
 
 const BYTES: usize = 512 << 10;
@@ -86,6 +87,40 @@ pub fn try_run(mut work: impl FnMut()) {
     }
 }
 
+/// Runs `work` as [`try_run`] does, for a source that may need this on every thread. Returns whether
+/// it has run.
+///
+/// Where address space is tight, a stack that was made for this is freed again. On a processor that
+/// has no side stacks, `work` runs on the thread's own.
+pub fn borrow(mut work: impl FnMut()) -> bool {
+    if !arch::side_stack::is_supported() {
+        return (!Mute::ForGood.is_set())
+            .then(|| mute::while_in_agent(work))
+            .is_some();
+    }
+    let is_temporary = state().base.get().is_null() && address_space::is_tight();
+    let mut has_run = false;
+    try_run(|| {
+        work();
+        has_run = true;
+    });
+    if is_temporary {
+        unmap();
+    }
+    has_run
+}
+
+/// Frees the side stack, if there is one. The thread must not be running on it.
+fn unmap() {
+    let state = state();
+    state.is_adopted.set(false);
+    let base = state.base.take();
+    if !base.is_null() {
+        // SAFETY: the mapping is this thread's, and the thread is on its own stack.
+        let _ = unsafe { mm::munmap(base, BYTES) };
+    }
+}
+
 /// Makes sure that the thread has a side stack. The switch would map one too, but counts a failure.
 fn map() -> bool {
     let base = &state().base;
@@ -128,17 +163,13 @@ pub fn adopt() -> bool {
 /// library still calls `free` then, when nothing could be given back any more.
 pub(super) fn release() {
     let state = state();
-    if !state.is_adopted.replace(false) && state.destructor_rounds.get() == 0 {
+    if !state.is_adopted.get() && state.destructor_rounds.get() == 0 {
         return;
     }
     state
         .destructor_rounds
         .set(state.destructor_rounds.get() + 1);
-    let base = state.base.take();
-    if !base.is_null() {
-        // SAFETY: the mapping is this thread's, and the thread is on its own stack.
-        let _ = unsafe { mm::munmap(base, BYTES) };
-    }
+    unmap();
     match state.destructor_rounds.get() {
         DESTRUCTOR_ROUNDS.. => Mute::ForGood.set(true),
         _ => thread_exit::request_notice(),

@@ -42,6 +42,7 @@ pub fn begin_run_if_rewritten() -> Option<Settings> {
             python_calls: false,
             gpu: Runtimes::None,
             alone: true,
+            waits: false,
             ..Options::default()
         },
     };
@@ -58,6 +59,7 @@ pub fn begin_run_if_rewritten() -> Option<Settings> {
         customization: Default::default(),
         ranks: None,
         reserve,
+        wakes: None,
         agent,
         spare_pool_folder,
         run_folder,

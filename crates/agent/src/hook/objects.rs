@@ -21,16 +21,32 @@ const RELOCATIONS_SIZE: usize = 8;
 const STRINGS_SIZE: usize = 10;
 const PLT_RELOCATIONS: usize = 23;
 const GNU_HASH: usize = 0x6fff_fef5;
+const SYMBOL_VERSIONS: usize = 0x6fff_fff0;
+const NEEDED_VERSIONS: usize = 0x6fff_fffe;
+
+/// This bit marks a symbol's version as one that only older binaries get.
+const HIDDEN_VERSION: u16 = 0x8000;
 
 /// A loaded executable or library. It exists only during a [`find`], while nothing can be unloaded.
 pub struct Object<'a>(&'a libc::dl_phdr_info);
 
-struct Import<'a> {
-    name: &'a CStr,
+/// A word of an object that the loader points at a symbol.
+pub struct Import<'a> {
+    pub name: &'a CStr,
+    /// The symbol's index in the object's own table.
+    symbol: usize,
     /// The address of the word that the loader fills in.
     slot: usize,
     /// Whether the slot serves only calls, in which case it may not be bound yet.
     is_call: bool,
+}
+
+impl Import<'_> {
+    /// Returns the address that the word holds now.
+    pub fn target(&self) -> usize {
+        // SAFETY: the slot is a word of an object that is loaded.
+        unsafe { (self.slot as *const usize).read_unaligned() }
+    }
 }
 
 /// Calls `visit` for each loaded object until it returns true. It runs under the loader's lock.
@@ -284,11 +300,64 @@ impl Object<'_> {
         }
     }
 
+    /// Returns the number of the version that the symbol at this index has.
+    fn version_number(&self, symbol: usize) -> Option<u16> {
+        // SAFETY: the table has an entry for each symbol.
+        Some(unsafe { *(self.table(SYMBOL_VERSIONS)? as *const u16).add(symbol) })
+    }
+
+    /// Finds a definition. Of several versions, it is the one that new programs get.
     fn definition(&self, name: &CStr) -> Option<*mut Elf64_Sym> {
+        let candidates = self.candidates(name)?;
+        let named = self.symbols_named(name)?;
+        let is_hidden = |index| self.version_number(index).unwrap_or(0) & HIDDEN_VERSION != 0;
         // SAFETY: each is a symbol of the object's. An undefined one is in section 0.
-        self.candidates(name)?
-            .filter_map(self.symbols_named(name)?)
-            .find(|symbol| unsafe { (**symbol).st_shndx } != 0)
+        let defined = candidates
+            .filter(|index| named(*index).is_some_and(|symbol| unsafe { (*symbol).st_shndx } != 0));
+        named(defined.min_by_key(|index| is_hidden(*index))?)
+    }
+
+    /// Returns the addresses of the variable or function that the object exports as `name`.
+    pub fn extent_of_export(&self, name: &CStr) -> Option<Range<usize>> {
+        // SAFETY: the symbol is an entry of the object's own table.
+        let symbol = unsafe { *self.definition(name)? };
+        let start = self.bias().wrapping_add(symbol.st_value as usize);
+        Some(start..start + symbol.st_size as usize)
+    }
+
+    /// Returns the name of the version that an import asks for.
+    pub fn version_of(&self, import: &Import) -> Option<&CStr> {
+        let number = self.version_number(import.symbol)? & !HIDDEN_VERSION;
+        let strings = self.table(STRINGS)?;
+        // SAFETY: this follows a list of `Elf64_Verneed`, each with a list of `Elf64_Vernaux`, as
+        // the loader does. Both have four words, of which the last is the offset of the next.
+        unsafe {
+            let words = |entry: usize| (entry as *const [u32; 4]).read();
+            let list = |first| {
+                std::iter::successors(Some(first), move |entry| {
+                    let next = words(*entry)[3] as usize;
+                    (next > 0).then_some(entry + next)
+                })
+            };
+            let libraries = list(self.table(NEEDED_VERSIONS)?);
+            let versions = libraries.flat_map(|library| list(library + words(library)[2] as usize));
+            let [_, _, name, _] = versions
+                .map(words)
+                .find(|[_, flags_and_number, ..]| (flags_and_number >> 16) as u16 == number)?;
+            Some(CStr::from_ptr((strings + name as usize) as *const _))
+        }
+    }
+
+    /// Whether the import is of another object's function, which the loader will bind at its first
+    /// call.
+    pub fn is_unbound(&self, import: &Import) -> bool {
+        // SAFETY: the import's symbol is one of the object's. An undefined one is in section 0.
+        let is_undefined = |symbols: usize| unsafe {
+            (*(symbols as *const Elf64_Sym).add(import.symbol)).st_shndx == 0
+        };
+        import.is_call
+            && self.contains(import.target() as *const _)
+            && self.table(SYMBOLS).is_some_and(is_undefined)
     }
 
     pub fn export(&self, name: &CStr) -> Option<*const ()> {
@@ -360,22 +429,24 @@ impl Object<'_> {
     /// # Safety
     /// Each replacement must have the signature of the function that it replaces.
     pub unsafe fn redirect_imports(&self, redirection: impl Fn(&CStr) -> Option<Redirection>) {
-        for Import {
-            name,
-            slot,
-            is_call,
-        } in self.imports()
-        {
-            // SAFETY: the slot is a word of the object's, and the caller vouches for the rest.
-            unsafe {
-                if let Some(Redirection {
-                    original,
-                    replacement,
-                }) = redirection(name)
-                    && (is_call || (slot as *const usize).read_unaligned() == original)
-                {
-                    self.store(slot, replacement);
-                }
+        let replacement = |import: &Import| {
+            let redirection = redirection(import.name)?;
+            let is_wanted = import.is_call || import.target() == redirection.original;
+            is_wanted.then_some(redirection.replacement)
+        };
+        // SAFETY: each replacement has the signature of the function that it replaces.
+        unsafe { self.replace_imports(replacement) };
+    }
+
+    /// Points each import at the function that `replacement` gives for it, if any.
+    ///
+    /// # Safety
+    /// Each replacement must have the signature of the function that it replaces.
+    pub unsafe fn replace_imports(&self, replacement: impl Fn(&Import) -> Option<usize>) {
+        for import in self.imports() {
+            if let Some(replacement) = replacement(&import) {
+                // SAFETY: the slot is a word of the object's, and the caller vouches for the rest.
+                unsafe { self.store(import.slot, replacement) };
             }
         }
     }
@@ -409,6 +480,7 @@ impl Object<'_> {
                                         as *const _,
                                 )
                             },
+                            symbol: info >> 32,
                             slot: self.0.dlpi_addr as usize + offset,
                             is_call: start == PLT_RELOCATIONS,
                         }

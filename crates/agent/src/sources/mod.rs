@@ -17,17 +17,20 @@ mod opencl;
 mod python;
 mod sampling;
 mod shared;
+mod waits;
 
 use std::cell::Cell;
 
 use crate::core::{source, thread_block};
 
-// Sources start from the top and stop from the bottom. The order matters in two places.
+// Sources start from the top and stop from the bottom. The order matters in three places.
 // - `shared` is first: it updates the table of modules before others use it, and it ends the ticks
 //   only after `causal` has settled its last delay.
+// - `waits` precedes the others that wrap the C library, so their work is no part of a wait.
 // - `native` precedes `sampling` and `causal`, so a forked child has its pool before their thread.
 source::register![
     shared::Services,
+    waits::Waits,
     python::Python,
     markers::Markers,
     mpi::Mpi,
@@ -36,6 +39,7 @@ source::register![
     opencl::OpenCl,
     level_zero::LevelZero,
     cuda::Cuda,
+    shared::wrappers::Wrappers,
     files::Files,
     native::Native,
     sampling::Sampling,
@@ -51,6 +55,7 @@ struct ThreadData {
     python_open_calls: python::callers::OpenCalls,
     pushed_ranges: markers::PushedRanges,
     delays: causal::delays::Account,
+    waits: waits::OwnSlot,
 }
 
 impl ThreadData {

@@ -307,6 +307,7 @@ fn options(settings: &Settings, categories: &[&str]) -> Result<Options> {
         mpi: has(category::MPI),
         paused: !settings.is_on("INIT_ENABLED"),
         symbols: true,
+        waits: false,
         ..Options::default()
     };
     let duration_ns = settings.nanos("SAMPLING_DURATION");

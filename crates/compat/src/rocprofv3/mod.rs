@@ -329,6 +329,7 @@ fn options(arguments: &Arguments, selection: &Selection) -> Options {
         timing: if has_ops { Timing::Ops } else { Timing::Off },
         paused: arguments.selected_regions == Some(true),
         symbols: true,
+        waits: false,
         ..Options::default()
     }
 }

@@ -238,6 +238,7 @@ fn options(arguments: &Arguments, settings: &Settings) -> Options {
         } else {
             Runtimes::All
         },
+        waits: false,
         ..Options::default()
     }
 }

@@ -186,6 +186,7 @@ impl Arguments {
             live: self.call_logging,
             wall_clock: self.clock == Clock::Wall,
             symbols: false,
+            waits: false,
             ..Options::default()
         }
     }

@@ -292,6 +292,7 @@ impl Pool {
                 .map(|status| status as u8),
             backlog,
             answer: 0,
+            saves_inline: false,
         }
     }
 

@@ -17,6 +17,7 @@ pub mod python;
 mod sites;
 mod stacks;
 mod tasks;
+pub mod waits;
 
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -288,6 +289,16 @@ pub enum Record<'a> {
         message: Text<'a>,
         location: Option<SiteId>,
     },
+    /// The thread has returned from a call in which it waited.
+    Wait(waits::Wait<'a>),
+    /// A thread has been in this wait for a while. With no wait, the record says that the thread
+    /// has moved on.
+    OpenWait {
+        tid: u32,
+        wait: Option<waits::Wait<'a>>,
+    },
+    /// A thread has spent some of a period waiting for a core.
+    Scheduling(waits::Scheduling),
 }
 
 impl<'a> Record<'a> {

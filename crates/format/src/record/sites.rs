@@ -52,4 +52,6 @@ pub enum SiteKind {
     NativeFunction,
     /// A place in a sampled stack.
     Frame,
+    /// A file and line that has the name of its function.
+    NamedLine,
 }

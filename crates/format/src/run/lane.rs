@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 
 use lanescope_sys::file::write_all_at;
 use lanescope_sys::processes::Stat;
-use lanescope_sys::{bytes_at, host, ranks};
+use lanescope_sys::{bytes_at, host, ranks, scheduler};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +56,12 @@ pub struct Extras {
     pub ranks: Option<u32>,
     /// The process was recorded with a window, so all of its blocks are in [parts](super::parts).
     pub has_parts: bool,
+    /// How many thousandths of a core the process may use. In the file this follows the others.
+    #[serde(skip)]
+    pub millicores: Option<u32>,
+    /// The quota of the process's cgroup, which is kept for the children that it forks.
+    #[serde(skip)]
+    pub quota_millicores: Option<u32>,
 }
 
 impl Identity {
@@ -78,7 +84,8 @@ impl Identity {
             rank,
             extras: Extras {
                 ranks,
-                has_parts: false,
+                quota_millicores: scheduler::quota_cores().map(|cores| (cores * 1000.0) as u32),
+                ..Extras::default()
             },
             command,
             ..Self::default()
@@ -93,6 +100,9 @@ impl Identity {
         self.parent_pid = rustix::process::Pid::as_raw(rustix::process::getppid()) as u32;
         self.birth = Stat::of("self").map_or(0, |stat| stat.birth);
         self.boot_id = host::boot_id();
+        let allowed = scheduler::allowed_cores().map(|cores| cores * 1000);
+        let limits = [allowed, self.extras.quota_millicores];
+        self.extras.millicores = limits.into_iter().flatten().min();
         let nanos = Nanos::now();
         self.start = ClockPair {
             ticks: Ticks(nanos.0 as u64),
@@ -121,7 +131,8 @@ impl Identity {
 
     /// Encodes the whole of a new lane file, which has no blocks yet.
     pub fn encode_file(&self, mut status: Status) -> Vec<u8> {
-        let identity = postcard::to_stdvec(&(self, self.extras)).unwrap_or_default();
+        let all = (self, self.extras, self.extras.millicores);
+        let identity = postcard::to_stdvec(&all).unwrap_or_default();
         status.length = (PREAMBLE_LEN + identity.len()) as u64;
         let fields = [
             FORMAT_VERSION,
@@ -166,6 +177,8 @@ pub struct Status {
     /// The [answer](super::control::Control::answer) to the last command that the process has
     /// obeyed.
     pub answer: u8,
+    /// The process has no saver thread, so it saves and hears commands only as it records.
+    pub saves_inline: bool,
 }
 
 impl Status {
@@ -176,7 +189,7 @@ impl Status {
         bytes[16..24].copy_from_slice(&self.dropped.to_le_bytes());
         bytes[24..28].copy_from_slice(&self.error.to_le_bytes());
         bytes[28..31].copy_from_slice(&[
-            self.exit.is_some().into(),
+            u8::from(self.exit.is_some()) | u8::from(self.saves_inline) << 1,
             self.exit.unwrap_or(0),
             self.backlog as u8 | self.answer << 2,
         ]);
@@ -195,7 +208,8 @@ impl Status {
             dropped: u64::from_le_bytes(bytes_at(bytes, 16)),
             error: i32::from_le_bytes(bytes_at(bytes, 24)),
             unreported: bytes[31],
-            exit: (bytes[28] == 1).then_some(bytes[29]),
+            exit: (bytes[28] & 1 != 0).then_some(bytes[29]),
+            saves_inline: bytes[28] & 2 != 0,
             answer: bytes[30] >> 2,
             backlog: match bytes[30] & 3 {
                 0 => Backlog::None,
@@ -238,9 +252,16 @@ impl LaneHeader {
         let identity = postcard::take_from_bytes(&bytes)
             .ok()
             .filter(|_| is_sound)
-            .map(|(identity, rest)| Identity {
-                extras: postcard::from_bytes(rest).unwrap_or_default(),
-                ..identity
+            .map(|(identity, rest)| {
+                let (extras, rest) = postcard::take_from_bytes(rest).unwrap_or_default();
+                let millicores = postcard::from_bytes(rest).unwrap_or_default();
+                Identity {
+                    extras: Extras {
+                        millicores,
+                        ..extras
+                    },
+                    ..identity
+                }
             });
         Some(Self {
             version: field(8),

@@ -23,6 +23,7 @@ pub use self::options::{
 };
 pub use self::rank_set::RankSet;
 use crate::run::disk::Reserve;
+use crate::wakes::TablePlace;
 
 /// The environment variable that holds the [encoded](Settings::encode) settings.
 pub const VARIABLE: &str = "LANESCOPE_RECORDING";
@@ -49,6 +50,8 @@ pub struct Settings {
     pub ranks: Option<RankSet>,
     /// How much of the run's disk is left free.
     pub reserve: Reserve,
+    /// Where the launcher holds the table in which processes note who wakes whom.
+    pub wakes: Option<TablePlace>,
     /// The path of the agent's library.
     #[serde(with = "any_path")]
     pub agent: PathBuf,
@@ -156,6 +159,7 @@ mod tests {
                     bytes: 7,
                     has_quota: true,
                 },
+                wakes: None,
                 agent: "/cache/agent.so".into(),
                 spare_pool_folder: "/tmp".into(),
                 run_folder: OsStr::from_bytes(b"/runs/functions:12:30 'a',$b%41\n\xff").into(),

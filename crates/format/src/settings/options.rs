@@ -86,6 +86,8 @@ pub struct Options {
     pub symbols: bool,
     /// The run holds a [`Filter`](super::filter::Filter).
     pub filtered: bool,
+    /// The times at which threads were not running are recorded, with the reason.
+    pub waits: bool,
     pub mpi: bool,
     pub io: bool,
     /// The run holds a [`Selection`](super::selection::Selection) of native functions to patch.
@@ -145,6 +147,7 @@ impl Default for Options {
             wall_clock: false,
             symbols: false,
             filtered: false,
+            waits: true,
             mpi: false,
             io: false,
             functions: false,

@@ -342,6 +342,7 @@ pub fn processes(mut recordings: Vec<Recording>) -> Result<(Vec<Process>, Vec<Re
             parent_pid,
             rank,
             birth,
+            extras,
             ..
         } = recording.identity.clone();
         let command = std::mem::take(&mut recording.identity.command);
@@ -362,7 +363,9 @@ pub fn processes(mut recordings: Vec<Recording>) -> Result<(Vec<Process>, Vec<Re
             kept_from_ns: recording
                 .kept_from_ns()
                 .map_err(Error::reading(&recording.path))?,
-            cores: None,
+            cores: extras
+                .millicores
+                .map(|millicores| millicores as f32 / 1000.0),
             is_running: false,
             has_vanished: false,
         };

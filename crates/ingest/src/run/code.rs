@@ -161,6 +161,30 @@ impl<'a> Code<'a> {
         best.map_or(SiteRef::UNKNOWN, |line| self.share(line, sites))
     }
 
+    /// Returns the innermost of these callers that is the user's, as a line that has its function's
+    /// name. Code without debug information gives only the name.
+    pub fn named_line(&mut self, callers: &[CodeAddress], sites: &mut Sites) -> SiteRef {
+        let frames = callers.iter().flat_map(|address| self.frames(*address));
+        let mut lines = frames.map(|frame| {
+            let function = frame.function();
+            let line = frame.line(frame.place);
+            Site {
+                name: function.name,
+                symbol: function.symbol,
+                is_library: function.is_library || line.is_library,
+                ..line
+            }
+        });
+        let innermost = lines.next();
+        let users = innermost
+            .iter()
+            .cloned()
+            .chain(lines)
+            .find(|line| !line.is_library);
+        let line = users.or(innermost);
+        line.map_or(SiteRef::UNKNOWN, |line| self.share(line, sites))
+    }
+
     /// Returns the line at an address of a stack, and the functions there, outermost first.
     pub fn frame(&mut self, address: CodeAddress, sites: &mut Sites) -> (SiteRef, Box<[SiteRef]>) {
         let frames = self.frames(address);

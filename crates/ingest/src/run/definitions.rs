@@ -235,6 +235,7 @@ impl Definitions {
     ) -> Result<(), Damaged> {
         let site = match (kind, addresses) {
             (SiteKind::Line, _) => code.origin(addresses, sites),
+            (SiteKind::NamedLine, _) => code.named_line(addresses, sites),
             (SiteKind::Frame, [address]) => {
                 let (line, functions) = code.frame(*address, sites);
                 self.frames.insert(id, functions);

@@ -25,11 +25,13 @@ mod open_markers;
 mod recent;
 mod samples;
 mod tasks;
+mod waits;
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use lanescope_format::FORMAT_VERSION;
 use lanescope_format::record::code::NAMES_FILE;
@@ -44,6 +46,7 @@ pub use self::error::{Error, Result};
 pub use self::follow::{CallEvent, Follower};
 use self::hosts::Fits;
 use self::names::Names;
+use self::waits::Pids;
 use crate::Header;
 use lanescope_model::{Fit, LossCode, Losses, Process, ProcessId, Progress};
 
@@ -56,6 +59,8 @@ pub struct Run {
     #[serde(skip)]
     names: Names,
     has_fits: bool,
+    /// The pids of all the run's processes, since any of them may have ended a wait.
+    pids: Arc<Pids>,
 }
 
 impl Run {
@@ -89,7 +94,8 @@ impl Run {
 
     /// Begins a pass over one of its processes.
     pub fn decoder(&self, process: &Process, progress: Progress) -> Result<Decoder> {
-        Decoder::new(self.recording(process.id), &self.names, process, progress)
+        let recording = self.recording(process.id);
+        Decoder::new(recording, &self.names, &self.pids, process, progress)
     }
 
     fn recording(&self, process: ProcessId) -> &Recording {
@@ -116,6 +122,7 @@ impl Run {
             recordings,
             names: Names::default(),
             has_fits: true,
+            pids: self.pids.clone(),
         };
         postcard::to_stdvec(&(
             processes,
@@ -208,6 +215,7 @@ fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
         .map_or(0, |file| file.len());
     let size_bytes = names_bytes + recordings.iter().map(Recording::size_bytes).sum::<u64>();
     let recordings = (0..).map(ProcessId).zip(recordings).collect();
+    let pids = Arc::new(Pids::of(&processes));
     let header = Header {
         processes,
         losses: losses.into_rows(),
@@ -224,6 +232,7 @@ fn open(folder: &Path, fits: Option<Vec<Fit>>) -> Result<(Header, Run)> {
             recordings,
             names,
             has_fits: fits.is_some(),
+            pids,
         },
     ))
 }

@@ -121,8 +121,10 @@ fn command(run: &Path, paused: Option<bool>) -> Result<Answers> {
             let Some((identity, status)) = LaneHeader::of(lane) else {
                 return lane.exists();
             };
-            // A process with no pool has recorded nothing, and reads the command if it ever does.
-            let listens = status.backlog != Backlog::None && may_be_alive(&identity, status);
+            // A process with no pool or no saver thread reads the command when it next records.
+            let listens = status.backlog != Backlog::None
+                && !status.saves_inline
+                && may_be_alive(&identity, status);
             obeyed += usize::from(listens && status.answer == control.answer());
             (listens && status.answer != control.answer())
                 .then(|| silent.push(identity))

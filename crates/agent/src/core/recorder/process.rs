@@ -159,7 +159,10 @@ impl Recorder {
         };
         let pool = mapping.start(&self.lane_path, inode, self.lane_length);
         let saver = SaverThread::new(self, pool, pool_path)?;
-        self.write_status(pool.status(saver.backlog()));
+        self.write_status(Status {
+            saves_inline: Thread::current().is_without_saver(),
+            ..pool.status(saver.backlog())
+        });
         Ok(saver)
     }
 
@@ -207,6 +210,19 @@ impl Recorder {
             Some(saver) => saver.without_thread(work),
             None => work(),
         }
+    }
+
+    pub fn has_pool(&self) -> bool {
+        self.existing_saver().is_some()
+    }
+
+    /// Obeys commands and saves, on the calling thread, for a process that has no saver thread.
+    pub fn save_inline(&'static self) {
+        self.saver().inspect(|saver| saver.take_turn_inline());
+    }
+
+    pub fn saver_tid(&self) -> Option<u32> {
+        self.existing_saver()?.tid()
     }
 
     pub fn has_thread(&self) -> bool {

@@ -105,6 +105,11 @@ impl SaverThread {
         self.running.load(Acquire)
     }
 
+    pub fn tid(&self) -> Option<u32> {
+        self.has_thread()
+            .then(|| self.thread_id.load(Relaxed) as u32)
+    }
+
     pub fn is_stalled(&self) -> bool {
         self.stalled.load(Relaxed)
     }
@@ -241,6 +246,7 @@ impl SaverThread {
             saved.and(
                 Status {
                     answer: lane_writer.answer,
+                    saves_inline: !self.has_thread(),
                     ..self.pool.status(backlog)
                 }
                 .write_to(lane.as_fd()),
@@ -250,6 +256,22 @@ impl SaverThread {
             .inspect_err(|error| self.pool.set_error(*error))
             .is_err();
         self.stalled.store(has_failed && is_urgent, Relaxed);
+    }
+
+    /// Saves on one of the program's threads. That may be in a signal handler with a small stack.
+    fn save_inline(&self, lane_writer: &mut LaneWriter) {
+        let mut save = || self.save(lane_writer, &mut OpenFiles::default(), true);
+        if !side_stack::borrow(&mut save) {
+            save();
+        }
+    }
+
+    /// Obeys commands and saves, in a process that has no saver thread.
+    pub fn take_turn_inline(&self) {
+        if let Ok(mut lane_writer) = self.lane_writer.try_lock() {
+            lane_writer.obey_commands();
+            self.save_inline(&mut lane_writer);
+        }
     }
 
     fn request(&self) -> u32 {
@@ -322,9 +344,7 @@ impl SaverThread {
                     Some(lock(&self.lane_writer))
                 };
                 return lane_writer
-                    .map(|mut lane_writer| {
-                        self.save(&mut lane_writer, &mut OpenFiles::default(), true)
-                    })
+                    .map(|mut lane_writer| self.save_inline(&mut lane_writer))
                     .is_some()
                     && !self.is_stalled();
             }

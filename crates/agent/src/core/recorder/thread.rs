@@ -26,6 +26,8 @@ pub struct Thread {
     busy: Cell<u8>,
     /// Whether the thread counts among those that keep the saver thread alive.
     is_writer: Cell<bool>,
+    /// Whether the thread is within [`Self::without_saver`].
+    is_without_saver: Cell<bool>,
     /// How many open calls were not recorded, and are still unknown to the stream.
     hidden_calls: Cell<u32>,
     streams: [UnsafeCell<Stream>; 2],
@@ -53,6 +55,19 @@ impl Thread {
 
     pub(super) fn is_writer(&self) -> bool {
         self.is_writer.get()
+    }
+
+    pub(super) fn is_without_saver(&self) -> bool {
+        self.is_without_saver.get()
+    }
+
+    /// Runs `work`, whose events do not start the saver thread or keep it alive. They may still
+    /// make the pool, which calls no `malloc`.
+    pub fn without_saver<T>(&self, work: impl FnOnce() -> T) -> T {
+        let before = self.is_without_saver.replace(true);
+        let result = work();
+        self.is_without_saver.set(before);
+        result
     }
 
     /// Records the start of a call. The caller has checked for a pause.
@@ -229,7 +244,7 @@ impl Thread {
             saver.pool.count_dropped(1);
             return None;
         }
-        if !interrupted && !self.is_writer.replace(true) {
+        if !interrupted && !self.is_without_saver() && !self.is_writer.replace(true) {
             thread_exit::request_notice();
             saver.add_writer();
         }
@@ -254,10 +269,12 @@ impl Thread {
     /// Ends the streams of a thread that is ending. The last thread to do so also ends the saver
     /// thread.
     pub(in crate::core) fn close(&self) {
-        if !self.is_writer.get() {
+        // SAFETY: the thread is not in the middle of a write, and a signal handler leaves the
+        // stream whole.
+        if !self.is_writer.get() && !unsafe { (*self.streams[0].get()).is_started() } {
             return;
         }
-        self.with_access(|access| {
+        let close = |access: &Access| {
             // Both streams are about to change, so handlers get neither.
             self.set_busy(self.streams.len() as u8);
             for stream in &self.streams {
@@ -269,9 +286,11 @@ impl Thread {
                     stream.release(access);
                 }
             }
-            self.is_writer.set(false);
-            access.saver.remove_writer();
-        });
+            if self.is_writer.replace(false) {
+                access.saver.remove_writer();
+            }
+        };
+        self.without_saver(|| self.with_access(close));
     }
 
     /// Empties the streams in a forked child, where their chunks are the parent's.

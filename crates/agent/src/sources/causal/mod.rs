@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use lanescope_format::causal::{Board, LocationId};
 use lanescope_format::loss::LossCode;
+use lanescope_sys::scheduler::Times;
 
 use crate::core::session::Session;
 use crate::core::source::Source;
@@ -45,6 +46,7 @@ impl Source for Causal {
         match Board::open(&Board::path_for(&session.settings.run_folder)) {
             Ok(board) => {
                 let _ = BOARD.set(board);
+                waits::add_wrappers();
                 process::wrap_waits_for_children(|wait| delays::while_blocked(wait));
             }
             Err(error) => recorder::report_loss(
@@ -60,13 +62,8 @@ impl Source for Causal {
     fn start(&self, _: &'static Session) {
         if let Some(board) = board() {
             delays::begin_thread(board.delay());
-            waits::start();
             ticks::start(Box::new(Experimenter(board)), Some(PERIOD));
         }
-    }
-
-    fn libraries_changed(&self) {
-        waits::enter_new_objects();
     }
 
     fn after_fork(&self, session: &'static Session) {
@@ -168,7 +165,8 @@ impl Listener for Experimenter {
         {
             let text = String::from_utf8(thread.read_file("schedstat").unwrap_or_default())
                 .unwrap_or_default();
-            let times = text.split(' ').map_while(|field| field.parse::<u64>().ok());
+            let times = Times::parse(&text).into_iter();
+            let times = times.flat_map(|times| [times.running_ns, times.ready_ns]);
             for ((total, known), now) in
                 self.0.scheduled_ns.iter().zip(&own.scheduled_ns).zip(times)
             {

@@ -1,22 +1,13 @@
-//! The calls by which threads block and wake each other. Each loaded object's imports of them are
-//! redirected.
+//! The calls by which threads block and wake each other.
 
-use std::ffi::{CStr, c_void};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::ffi::c_void;
 
 use lanescope_format::causal::Delay;
 
 use super::delays;
-use crate::hook::imports::Redirector;
-use crate::hook::libraries::{self, Library};
-use crate::hook::objects::{self, Redirection};
+use crate::hook::imports::{self, Arguments, Original, wrapper};
 
-type Arguments = [usize; 7];
-type Original =
-    unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> isize;
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
-
-static REDIRECTOR: Redirector = Redirector::new();
 
 /// What a function does to threads.
 #[derive(Clone, Copy)]
@@ -31,23 +22,19 @@ enum Role {
     SystemCall,
 }
 
-macro_rules! wrappers {
+macro_rules! table {
     ($($role:ident => $($name:ident)*;)*) => {
         [$($({
-            static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
-            /// # Safety
-            /// The arguments must be valid for the function that this stands in for.
-            unsafe extern "C-unwind" fn wrapper(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, g: usize) -> isize {
-                // SAFETY: the program's own call, of a function that takes at most this many words.
-                unsafe { call(std::mem::transmute::<usize, Original>(ORIGINAL.load(Relaxed)), Role::$role, [a, b, c, d, e, f, g]) }
-            }
-            (concat!(stringify!($name), "\0"), &ORIGINAL, wrapper as *const ())
+            static ORIGINAL: Original = Original::new();
+            wrapper!($name, &ORIGINAL, |arguments, seventh| {
+                call(&ORIGINAL, Role::$role, arguments, seventh)
+            })
         }),*),*]
     };
 }
 
-pub fn start() {
-    let wrappers = wrappers! {
+pub fn add_wrappers() {
+    let wrappers = table! {
         Wakes => pthread_mutex_unlock pthread_rwlock_unlock pthread_spin_unlock pthread_cond_signal
             pthread_cond_broadcast sem_post pthread_kill mtx_unlock cnd_signal cnd_broadcast;
         Blocks => pthread_mutex_lock pthread_mutex_timedlock pthread_mutex_clocklock pthread_rwlock_rdlock
@@ -60,52 +47,9 @@ pub fn start() {
         Exits => pthread_exit thrd_exit;
         SystemCall => syscall;
     };
-    if crate::core::sanitizer::watches_threads() {
-        return;
+    if !crate::core::sanitizer::watches_threads() {
+        imports::add(wrappers);
     }
-    REDIRECTOR.start(|| {
-        // A search in a library gives a function's current version, and never a stub of the
-        // program's.
-        let library = libraries::loaded("libpthread.so").or_else(|| libraries::loaded("libc.so"));
-        let redirections = wrappers
-            .into_iter()
-            .filter_map(|(name, original, wrapper)| {
-                let name = CStr::from_bytes_with_nul(name.as_bytes()).ok()?;
-                let own = || {
-                    Some(
-                        library
-                            .and_then(|library: Library| library.address(name))?
-                            .addr(),
-                    )
-                };
-                let address = interposer(name).or_else(own)?;
-                original.store(address, Relaxed);
-                Some((
-                    name.to_bytes(),
-                    Redirection {
-                        original: address,
-                        replacement: wrapper.addr(),
-                    },
-                ))
-            });
-        redirections.collect()
-    });
-}
-
-/// Finds a definition that comes before the C library's, such as a sanitizer's, which must still be
-/// called.
-fn interposer(name: &CStr) -> Option<usize> {
-    let mut found = None;
-    objects::find(|object| {
-        let is_c_library = object.has_name("libc.so") || object.has_name("libpthread.so");
-        found = object.export(name).filter(|_| !is_c_library);
-        is_c_library || found.is_some()
-    });
-    found.map(|address| address.addr())
-}
-
-pub fn enter_new_objects() {
-    REDIRECTOR.enter_new_objects();
 }
 
 /// Makes a call, and settles the thread's delays as its role demands. This holds nothing to drop,
@@ -113,14 +57,14 @@ pub fn enter_new_objects() {
 ///
 /// # Safety
 /// `arguments` must be valid for `original`, and `role` must be that function's.
-unsafe fn call(original: Original, role: Role, mut arguments: Arguments) -> isize {
+unsafe fn call(original: &Original, role: Role, mut arguments: Arguments, seventh: usize) -> isize {
     const FUTEX_WAITS: [i32; 3] = [
         libc::FUTEX_WAIT,
         libc::FUTEX_WAIT_BITSET,
         libc::FUTEX_LOCK_PI,
     ];
     // SAFETY: the arguments are the program's own, or start a thread through `begin`.
-    let call = |[a, b, c, d, e, f, g]: Arguments| unsafe { original(a, b, c, d, e, f, g) };
+    let call = |arguments| unsafe { original.call_with(arguments, seventh) };
     let is_futex = arguments[0] == libc::SYS_futex as usize;
     let role = match role {
         Role::SystemCall if !is_futex => return call(arguments),

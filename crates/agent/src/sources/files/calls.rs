@@ -1,8 +1,6 @@
 //! Records one I/O call. It may come from a signal handler or a `vfork` child, and may be
 //! cancelled, so nothing here needs dropping.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use lanescope_format::loss::LossCode;
 use lanescope_format::record::files::Request;
 use lanescope_format::record::{Record, SiteId, Text};
@@ -10,14 +8,11 @@ use lanescope_format::record::{Record, SiteId, Text};
 use super::{paths, stdio};
 use crate::core::recorder::{self, StoredSite, Thread};
 use crate::core::{guard, peek};
+use crate::hook::imports::{Arguments, Original};
 use crate::sources::python;
 
-/// The arguments of a call. Every function here takes only integers and pointers, all in registers.
-pub type Arguments = [usize; 6];
-type Original = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> isize;
-
 pub struct Function {
-    original: AtomicUsize,
+    pub original: Original,
     site: StoredSite,
 }
 
@@ -52,24 +47,8 @@ pub enum Shape {
 impl Function {
     pub const fn new() -> Self {
         Self {
-            original: AtomicUsize::new(0),
+            original: Original::new(),
             site: StoredSite::new(),
-        }
-    }
-
-    pub fn set_original(&self, address: usize) {
-        self.original.store(address, Relaxed);
-    }
-
-    /// Calls the original, and records nothing.
-    ///
-    /// # Safety
-    /// These must be the program's own arguments to the original.
-    pub unsafe fn call_original(&self, [a, b, c, d, e, f]: Arguments) -> isize {
-        // SAFETY: a wrapper is put in only once its original is known, which ignores what it does
-        // not take.
-        unsafe {
-            std::mem::transmute::<usize, Original>(self.original.load(Relaxed))(a, b, c, d, e, f)
         }
     }
 
@@ -79,7 +58,7 @@ impl Function {
     /// These must be the program's own arguments to the original.
     pub unsafe fn call(&self, name: &str, shape: Shape, arguments: Arguments) -> isize {
         // SAFETY: these are the program's own arguments.
-        let call = || unsafe { self.call_original(arguments) };
+        let call = || unsafe { self.original.call(arguments) };
         match shape {
             // SAFETY: these are the program's own arguments.
             Shape::OpenStream => unsafe { stdio::open(self, name, arguments) },

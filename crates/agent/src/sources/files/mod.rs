@@ -1,61 +1,45 @@
-//! POSIX I/O and stdio, for `--io`. Each loaded object's imports are redirected, so without the
-//! option no call pays anything, and another tool that stands in front of the C library still sees
-//! every call.
+//! POSIX I/O and stdio, for `--io`, through [wrappers](imports) of the C library's functions.
 
 mod calls;
 mod paths;
 mod stdio;
 
-use std::ffi::CStr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use self::calls::{Function, Shape};
 use crate::core::session::Session;
 use crate::core::source::Source;
-use crate::hook::imports::Redirector;
-use crate::hook::objects::{self, Redirection};
-use crate::sources::python;
-
-static REDIRECTOR: Redirector = Redirector::new();
-static IS_STARTED: AtomicBool = AtomicBool::new(false);
+use crate::hook::imports::{self, Wrapper, wrapper};
 
 /// The source of I/O calls.
 pub struct Files;
 
 impl Source for Files {
-    fn start(&self, session: &'static Session) {
+    fn prepare(&self, session: &'static Session) {
         if session.settings.options.io {
-            redirect_calls();
+            imports::add(wrappers());
+            stdio::prepare();
         }
     }
 
-    fn libraries_changed(&self) {
-        REDIRECTOR.enter_new_objects();
-        if IS_STARTED.load(Relaxed) {
-            // The interpreter's import of `fopen` may just have been taken from the agent's other
-            // use of it.
-            python::hide_agent_threads();
+    fn start(&self, session: &'static Session) {
+        if session.settings.options.io {
+            stdio::start();
         }
     }
 }
 
-macro_rules! wrappers {
+macro_rules! table {
     ($($shape:expr => $($name:ident)*;)*) => {
-        [$($({
+        vec![$($({
             static FUNCTION: Function = Function::new();
-            /// # Safety
-            /// The arguments must be valid for the function that this stands in for.
-            unsafe extern "C-unwind" fn wrapper(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize {
-                // SAFETY: these are the program's own arguments.
-                unsafe { FUNCTION.call(stringify!($name), $shape, [a, b, c, d, e, f]) }
-            }
-            (concat!(stringify!($name), "\0"), &FUNCTION, wrapper as *const ())
+            wrapper!($name, &FUNCTION.original, |arguments| {
+                FUNCTION.call(stringify!($name), $shape, arguments)
+            })
         }),*),*]
     };
 }
 
-fn redirect_calls() {
-    let wrappers = wrappers! {
+fn wrappers() -> Vec<Wrapper> {
+    table! {
         Shape::Open(0) => open open64 __open_2 __open64_2;
         Shape::Open(1) => openat openat64 __openat_2 __openat64_2;
         Shape::Create => creat creat64;
@@ -78,22 +62,5 @@ fn redirect_calls() {
         Shape::Close => close;
         Shape::Replace => dup2 dup3;
         Shape::CloseOthers => close_range closedir closefrom fclose pclose;
-    };
-    let redirections = wrappers
-        .into_iter()
-        .filter_map(|(name, function, wrapper)| {
-            let name = CStr::from_bytes_with_nul(name.as_bytes()).ok()?;
-            let original = objects::first_export(name)?;
-            function.set_original(original.addr());
-            Some((
-                name.to_bytes(),
-                Redirection {
-                    original: original.addr(),
-                    replacement: wrapper.addr(),
-                },
-            ))
-        });
-    REDIRECTOR.start(|| redirections.collect());
-    stdio::start();
-    IS_STARTED.store(true, Relaxed);
+    }
 }

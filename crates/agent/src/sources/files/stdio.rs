@@ -1,23 +1,15 @@
-//! The I/O of C's streams, which the C library does without going through any import.
-//!
-//! glibc reaches a file from a stream through a table of functions, and the agent takes the four
-//! entries that make system calls. So a row is a buffer that was filled or emptied, whichever of
-//! the many functions caused that. No byte is counted twice, and a `putc` into the buffer costs
-//! nothing.
+//! The I/O of C's streams. A row is a buffer that was filled or emptied, so no byte is counted
+//! twice.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 
 use lanescope_format::loss::LossCode;
 
-use super::calls::{Arguments, Function, Shape};
+use super::calls::{Function, Shape};
 use super::paths;
 use crate::core::{guard, peek, recorder};
-use crate::hook::objects::{self, Object};
-
-/// The tables for streams of bytes and of wide characters.
-const TABLES: [&CStr; 2] = [c"_IO_file_jumps", c"_IO_wfile_jumps"];
-/// The number of words in glibc's `struct _IO_jump_t`.
-const TABLE_LEN: usize = 21;
+use crate::hook::imports::{self, Arguments, wrapper};
+use crate::sources::shared::wrappers::{self, descriptor_of};
 
 static READ: Function = Function::new();
 static WRITE: Function = Function::new();
@@ -29,17 +21,28 @@ unsafe extern "C" {
     fn fcloseall() -> c_int;
 }
 
-pub fn start() {
+pub fn prepare() {
     // To find the first thread's stack the C library reads a file, which is not the program's
     // doing.
     peek::thread_stack();
-    let mut is_hooked = false;
-    objects::find(|object| {
-        let is_c_library = object.export(TABLES[0]).is_some();
-        is_hooked = is_c_library && take_entries(object).is_some();
-        is_c_library
-    });
-    if !is_hooked {
+    imports::add([
+        wrapper!(_IO_file_read, &READ.original, |arguments| {
+            call_on_stream(&READ, "read", Shape::READ, arguments)
+        }),
+        wrapper!(_IO_file_seek, &SEEK.original, |arguments| {
+            call_on_stream(&SEEK, "lseek", Shape::Seek, arguments)
+        }),
+        wrapper!(_IO_file_close, &CLOSE.original, |arguments| {
+            call_on_stream(&CLOSE, "close", Shape::Close, arguments)
+        }),
+        wrapper!(_IO_file_write, &WRITE.original, |arguments| write(
+            arguments
+        )),
+    ]);
+}
+
+pub fn start() {
+    if !wrappers::has_streams() {
         recorder::report_loss(
             LossCode::IoMissing,
             "the I/O of C's streams, as by fwrite and printf, was not recorded: this C library is not known",
@@ -48,34 +51,6 @@ pub fn start() {
     }
     // SAFETY: the handler has the right type, and the agent is never unloaded.
     unsafe { on_exit(flush_before_the_recording_ends, std::ptr::null_mut()) };
-}
-
-/// Replaces the four entries in both tables.
-fn take_entries(c_library: &Object) -> Option<()> {
-    let entries = [
-        (c"_IO_file_read", &READ, read as *const ()),
-        (c"_IO_file_write", &WRITE, write as *const ()),
-        (c"_IO_file_seek", &SEEK, seek as *const ()),
-        (c"_IO_file_close", &CLOSE, close as *const ()),
-    ];
-    for (name, function, replacement) in entries {
-        let original = c_library.export(name)?.addr();
-        function.set_original(original);
-        for table in TABLES {
-            let table = c_library.export(table)?.cast::<usize>();
-            // SAFETY: the table has this many words, and the replacement has the signature of the
-            // function whose entry it takes.
-            unsafe {
-                let entry = (0..TABLE_LEN)
-                    .map(|index| table.add(index))
-                    .find(|entry| **entry == original)?;
-                c_library
-                    .store(entry.addr(), replacement.addr())
-                    .then_some(())?;
-            }
-        }
-    }
-    Some(())
 }
 
 /// Flushes the streams while their writes can still be recorded.
@@ -88,13 +63,6 @@ extern "C" fn flush_before_the_recording_ends(_: c_int, _: *mut c_void) {
     unsafe { fcloseall() };
 }
 
-/// # Safety
-/// `stream` must be a `FILE`.
-unsafe fn descriptor_of(stream: usize) -> usize {
-    // SAFETY: `stream` is a `FILE`, and `fileno` takes no lock.
-    guard::run(-1, || unsafe { libc::fileno(stream as *mut libc::FILE) }) as usize
-}
-
 /// Records an entry of the table as the system call `name`, which takes a descriptor in place of
 /// the stream.
 ///
@@ -104,42 +72,21 @@ unsafe fn call_on_stream(
     function: &Function,
     name: &str,
     shape: Shape,
-    [stream, b, c]: [usize; 3],
+    [stream, b, c, ..]: Arguments,
 ) -> isize {
     // SAFETY: these are the C library's own arguments, of which the first is a stream.
     unsafe {
-        let call = || function.call_original([stream, b, c, 0, 0, 0]);
+        let call = || function.original.call([stream, b, c, 0, 0, 0]);
         function.record(name, shape, [descriptor_of(stream), b, c, 0, 0, 0], call)
     }
-}
-
-/// # Safety
-/// Only the C library may call this, through its table.
-unsafe extern "C-unwind" fn read(stream: usize, buffer: usize, len: usize) -> isize {
-    // SAFETY: these are the C library's own arguments, of which the first is a stream.
-    unsafe { call_on_stream(&READ, "read", Shape::READ, [stream, buffer, len]) }
-}
-
-/// # Safety
-/// Only the C library may call this, through its table.
-unsafe extern "C-unwind" fn seek(stream: usize, offset: usize, whence: usize) -> isize {
-    // SAFETY: these are the C library's own arguments, of which the first is a stream.
-    unsafe { call_on_stream(&SEEK, "lseek", Shape::Seek, [stream, offset, whence]) }
-}
-
-/// # Safety
-/// Only the C library may call this, through its table.
-unsafe extern "C-unwind" fn close(stream: usize) -> isize {
-    // SAFETY: these are the C library's own arguments, of which the first is a stream.
-    unsafe { call_on_stream(&CLOSE, "close", Shape::Close, [stream, 0, 0]) }
 }
 
 /// Records a write. The original returns how much it wrote even when it fails, so having written
 /// nothing is taken for an error.
 ///
 /// # Safety
-/// Only the C library may call this, through its table.
-unsafe extern "C-unwind" fn write(stream: usize, buffer: usize, len: usize) -> isize {
+/// These must be the C library's own arguments to the original.
+unsafe fn write([stream, buffer, len, ..]: Arguments) -> isize {
     let mut written = 0;
     // SAFETY: these are the C library's own arguments, of which the first is a stream.
     unsafe {
@@ -148,7 +95,7 @@ unsafe extern "C-unwind" fn write(stream: usize, buffer: usize, len: usize) -> i
             Shape::WRITE,
             [descriptor_of(stream), buffer, len, 0, 0, 0],
             || {
-                written = WRITE.call_original([stream, buffer, len, 0, 0, 0]);
+                written = WRITE.original.call([stream, buffer, len, 0, 0, 0]);
                 if written == 0 && len > 0 { -1 } else { written }
             },
         );
@@ -177,7 +124,7 @@ pub unsafe fn open(
             Shape::Open(0),
             [path, flags as usize, 0, 0, 0, 0],
             || {
-                stream = function.call_original(arguments);
+                stream = function.original.call(arguments);
                 if stream == 0 {
                     -1
                 } else {

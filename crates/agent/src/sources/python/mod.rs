@@ -8,6 +8,7 @@ mod asyncio;
 mod audit;
 mod autograd;
 mod blocked_threads;
+pub mod blocking;
 pub mod callers;
 mod calls;
 mod compilations;
@@ -301,7 +302,7 @@ unsafe fn attach(session: &'static Session, api: &'static Api, layout: &'static 
 }
 
 /// Keeps `os.fork` from warning of the agent's threads.
-pub fn hide_agent_threads() {
+fn hide_agent_threads() {
     if let Some(interpreter) = INTERPRETER
         .get()
         .filter(|interpreter| interpreter.layout.minor >= 12)

@@ -48,20 +48,31 @@ pub unsafe fn prepare(interpreter: &Interpreter) {
     }
 }
 
+/// Returns the qualified name that `code` has been given, if any. This needs no GIL.
+///
+/// # Safety
+/// `code` must be a code object that outlives the result. Unless the caller holds the GIL, the code
+/// must be running, so that its slots have been made.
+pub unsafe fn if_known<'a>(interpreter: &Interpreter, code: Object) -> Option<&'a [u8]> {
+    // SAFETY: `code` is a code object, and the slot holds null or a box from `assign`.
+    unsafe {
+        let name = code_slot(code, interpreter.layout.code.extra, *SLOT.get()?);
+        Some(&(name as *const StoredName).as_ref()?.bytes)
+    }
+}
+
 /// Returns the qualified name of `code`, or `None` where Python has the names itself.
 ///
 /// # Safety
 /// `code` must be a code object that outlives the result, and the caller must hold the GIL.
 pub unsafe fn of<'a>(interpreter: &Interpreter, code: Object) -> Option<&'a [u8]> {
     let slot = *SLOT.get()?;
-    // SAFETY: `code` is a code object, and the slot holds null or a box from `assign`.
+    // SAFETY: `code` is a code object, and the caller holds the GIL.
     unsafe {
-        let name =
-            || (code_slot(code, interpreter.layout.code.extra, slot) as *const StoredName).as_ref();
-        if name().is_none() {
+        if_known(interpreter, code).or_else(|| {
             assign(interpreter, slot, code);
-        }
-        name().map(|name| &name.bytes[..])
+            if_known(interpreter, code)
+        })
     }
 }
 

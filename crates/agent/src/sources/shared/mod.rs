@@ -10,6 +10,7 @@ pub mod origin;
 pub mod pause_history;
 pub mod runtime_names;
 pub mod ticks;
+pub mod wrappers;
 
 use crate::core::source::Source;
 

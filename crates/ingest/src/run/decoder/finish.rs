@@ -2,11 +2,18 @@
 //! all of a process's events.
 
 use lanescope_format::record::{PythonLine, Text};
-use lanescope_model::{Batch, BlockedThread, LossCode, Span, Thread};
+use lanescope_model::{Batch, BlockedThread, LossCode, Site, Span, Thread};
 
-use super::State;
+use super::{SeenBlocked, State};
 use crate::run::open_markers::NO_STREAM;
 use crate::run::{COPY_AGAIN, samples};
+
+impl SeenBlocked {
+    /// Returns the thread's lines, the innermost first.
+    pub(super) fn frames(&self) -> impl Iterator<Item = Site> {
+        PythonLine::unpack(Text(&self.packed_frames)).map(samples::site_of)
+    }
+}
 
 impl State {
     /// Ends the current stream. Its pushed ranges end with it, but another thread may still end its
@@ -51,6 +58,7 @@ impl State {
         if !self.has_exited {
             self.add_blocked_threads(batch);
         }
+        self.finish_waits(batch);
         self.collectives
             .finish(self.process.end_ns, &mut batch.collectives);
         let threads = self.thread_names.into_iter();
@@ -63,8 +71,7 @@ impl State {
 
     fn add_blocked_threads(&self, batch: &mut Batch) {
         for (tid, thread) in &self.blocked_threads {
-            let frames = PythonLine::unpack(Text(&thread.packed_frames))
-                .map(|frame| batch.sites.add(samples::site_of(frame)));
+            let frames = thread.frames().map(|frame| batch.sites.add(frame));
             batch.blocked_threads.push(BlockedThread {
                 tid: *tid,
                 time_ns: thread.seen_ns,

@@ -9,10 +9,12 @@ mod finish;
 mod records;
 mod regions;
 mod streams;
+mod waits;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use lanescope_format::block::BlockReader;
 use lanescope_format::record::StreamId;
@@ -34,6 +36,7 @@ use super::metrics::Metrics;
 use super::names::Names;
 use super::samples::Samples;
 use super::tasks::Tasks;
+use super::waits::{Pids, Waits};
 use super::{COPY_AGAIN, Error, Losses, Result};
 
 pub struct Decoder {
@@ -73,6 +76,7 @@ struct State {
     tasks: Tasks,
     /// The last exception that left an outermost frame. An interactive session goes on after one.
     exception: Option<Exception>,
+    waits: Waits,
     metrics: Metrics,
     late_arguments: LateArguments,
     /// The kernel reuses tids, which bounds this map.
@@ -101,12 +105,13 @@ impl Decoder {
     pub(super) fn new(
         recording: &Recording,
         names: &Names,
+        pids: &Arc<Pids>,
         process: &Process,
         progress: Progress,
     ) -> Result<Self> {
         let open = || -> io::Result<Self> {
             let mut sites = Sites::default();
-            let state = State::new(recording, names, process, &mut sites)?;
+            let state = State::new(recording, names, pids, process, &mut sites)?;
             progress.advance(recording.first_block);
             Ok(Self {
                 path: recording.path.clone(),
@@ -161,6 +166,7 @@ impl Decoder {
             batch.sites = sites;
         }
         state.forget_old_marker_names(&mut batch.sites);
+        state.waits.forget_old_names(&mut batch.sites);
         if self
             .read_block(&mut state, batch)
             .map_err(Error::reading(&self.path))?
@@ -181,6 +187,7 @@ impl State {
     fn new(
         recording: &Recording,
         names: &Names,
+        pids: &Arc<Pids>,
         process: &Process,
         sites: &mut Sites,
     ) -> io::Result<Self> {
@@ -206,6 +213,7 @@ impl State {
             samples: Samples::default(),
             tasks: Tasks::default(),
             exception: None,
+            waits: Waits::new(pids.clone()),
             metrics: Metrics::default(),
             late_arguments: LateArguments::default(),
             thread_names: BTreeMap::new(),

@@ -33,7 +33,10 @@ impl State {
 
             // Threads and their stacks.
             Record::ThreadName { tid, name, chosen } => self.name_thread(tid, name, chosen),
-            Record::StreamEnd => self.finish_thread(now_ns, batch),
+            Record::StreamEnd => {
+                self.finish_thread(now_ns, batch);
+                self.with_waits(batch, |waits, context| waits.end_thread(tid, context));
+            }
             Record::KeyframeEnd => self.thread.forget_past(&self.definitions),
             Record::HiddenCalls(count) => self.thread.hide_calls(count),
             Record::Gap => {
@@ -94,6 +97,17 @@ impl State {
                     message: text::from_bytes(message.0),
                     location: self.definitions.location(location),
                 });
+            }
+
+            // Waits.
+            Record::Wait(wait) => {
+                self.with_waits(batch, |waits, context| waits.add(tid, wait, context));
+            }
+            Record::OpenWait { tid, wait } => {
+                self.with_waits(batch, |waits, context| waits.set_open(tid, wait, context));
+            }
+            Record::Scheduling(period) => {
+                self.with_waits(batch, |waits, context| waits.add_period(period, context));
             }
 
             // Calls.

@@ -19,6 +19,7 @@ const MAX_MARKERS: usize = 10_000;
 enum Key {
     ThreadName { tid: u32, chosen: bool },
     BlockedThread { tid: u32 },
+    OpenWait { tid: u32 },
     Device(u32),
     PendingOp { device: u32, stream: u64 },
     GraphNode(u64),
@@ -71,6 +72,8 @@ impl Facts {
                 return self.forget([Key::BlockedThread { tid }]);
             }
             Record::BlockedThread { tid, .. } => Key::BlockedThread { tid },
+            Record::OpenWait { tid, wait: None } => return self.forget([Key::OpenWait { tid }]),
+            Record::OpenWait { tid, .. } => Key::OpenWait { tid },
             Record::DeviceName { device, .. } => Key::Device(device),
             Record::PendingOp(op) => Key::PendingOp {
                 device: op.device,

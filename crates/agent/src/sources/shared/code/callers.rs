@@ -63,6 +63,47 @@ pub fn site() -> Option<SiteId> {
     TREE.try_with(find).ok()?
 }
 
+/// Returns the site of the callers of the frame with these registers, named after its function.
+///
+/// This walks the whole stack, but unlike [`site`] it calls no `malloc` and takes no lock of the
+/// loader's. The table of modules must have been made.
+pub fn named_line(walker: &mut Walker, registers: Registers) -> Option<SiteId> {
+    let mut memory = OwnMemory::new(0..0, registers.stack);
+    frames::CAN_UNWIND
+        .then(|| define_callers(SiteKind::NamedLine, walker, &mut memory, registers, |_| {}))?
+}
+
+/// Walks the stack, and defines a site for those callers that lie in the user's binaries. `visit` is
+/// given the stack pointer of each caller.
+fn define_callers(
+    kind: SiteKind,
+    walker: &mut Walker,
+    memory: &mut OwnMemory,
+    registers: Registers,
+    mut visit: impl FnMut(usize),
+) -> Option<SiteId> {
+    let mut callers = Vec::new();
+    let mut depth = 0;
+    modules::with(|modules| {
+        walker.walk(modules, memory, registers, |frame| {
+            if frame.stack_pointer != registers.stack {
+                visit(frame.stack_pointer);
+                depth += 1;
+            }
+            let is_users = modules
+                .at(frame.address)
+                .is_some_and(|loaded| !loaded.module.is_library);
+            callers.extend(modules.locate(frame.address).filter(|_| is_users));
+            if frame.is_signal || callers.len() == MAX_CALLERS || depth == MAX_FRAMES {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        (!callers.is_empty()).then(|| super::define(modules, kind, b"", &callers))?
+    })
+}
+
 fn epoch() -> (u32, u64) {
     (recorder::generation(), modules::version())
 }
@@ -106,27 +147,14 @@ impl Tree {
         }
         let mut memory = OwnMemory::new(self.stack.clone(), registers.stack);
         let mut slots = Vec::new();
-        let mut callers = Vec::new();
-        let site = modules::with(|modules| {
-            self.walker.walk(modules, &mut memory, registers, |frame| {
-                slots.extend(
-                    (frame.stack_pointer != registers.stack)
-                        .then(|| frames::return_address_slot(frame.stack_pointer)),
-                );
-                let is_users = modules
-                    .at(frame.address)
-                    .is_some_and(|loaded| !loaded.module.is_library);
-                callers.extend(modules.locate(frame.address).filter(|_| is_users));
-                let is_enough =
-                    frame.is_signal || callers.len() == MAX_CALLERS || slots.len() == MAX_FRAMES;
-                if is_enough {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                }
-            });
-            (!callers.is_empty()).then(|| super::define(modules, SiteKind::Line, b"", &callers))?
-        });
+        let note_frame = |stack_pointer| slots.push(frames::return_address_slot(stack_pointer));
+        let site = define_callers(
+            SiteKind::Line,
+            &mut self.walker,
+            &mut memory,
+            registers,
+            note_frame,
+        );
         let path: Option<Vec<_>> = slots
             .into_iter()
             .map(|slot| Some((slot, memory.word(slot)?)))

@@ -8,7 +8,7 @@
 mod arming;
 mod ring;
 mod signal;
-mod thread_hooks;
+pub mod thread_hooks;
 mod tick_thread;
 mod timers;
 mod watched;

@@ -16,10 +16,25 @@ type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 type Create =
     unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Routine, *mut c_void) -> c_int;
 
+/// What a source that uses no ticks wants done for each thread that the program starts.
+pub struct ThreadListener {
+    /// This runs on the thread that is about to start another.
+    pub before_creation: fn(),
+    /// This runs on the new thread, before the program's routine.
+    pub on_start: fn(),
+}
+
+static LISTENER: OnceLock<ThreadListener> = OnceLock::new();
+
+/// Sets the listener. Only the first call counts.
+pub fn listen(listener: ThreadListener) {
+    let _ = LISTENER.set(listener);
+}
+
 /// What a new thread needs in order to register itself and run the program's routine.
 #[derive(Clone, Copy)]
 struct Start {
-    ticker: &'static Ticker,
+    ticker: Option<&'static Ticker>,
     routine: Routine,
     argument: *mut c_void,
     origin: Origin,
@@ -45,6 +60,8 @@ unsafe extern "C" fn pthread_create(
     let Some(create) = *ORIGINAL.get_or_init(|| known) else {
         return libc::EAGAIN;
     };
+    let listener = LISTENER.get().filter(|_| !threads::is_spawning());
+    listener.inspect(|listener| guard::run((), listener.before_creation));
     if !threads::is_spawning() {
         guard::run((), recorder::leave_stack_for_saver);
     }
@@ -53,7 +70,9 @@ unsafe extern "C" fn pthread_create(
         let stack_bytes = unsafe { stack_bytes(attributes) };
         Some(Start::new(ticker, routine, argument, stack_bytes))
     };
-    let start = super::own().and_then(|ticker| guard::run(None, || new_start(ticker)));
+    let ticker = super::own();
+    let is_watched = ticker.is_some() || listener.is_some();
+    let start = guard::run(None, || is_watched.then(|| new_start(ticker))?);
     // SAFETY: this is the program's own call. The box goes to the new thread, or is taken back if
     // there is none.
     unsafe {
@@ -93,17 +112,18 @@ unsafe fn stack_bytes(attributes: *const pthread_attr_t) -> usize {
 
 impl Start {
     fn new(
-        ticker: &'static Ticker,
+        ticker: Option<&'static Ticker>,
         routine: Routine,
         argument: *mut c_void,
         stack_bytes: usize,
     ) -> *mut Self {
-        ticker.starting.fetch_add(1, SeqCst);
+        ticker.inspect(|ticker| _ = ticker.starting.fetch_add(1, SeqCst));
         let (origin, number) = if threads::is_spawning() {
             (Origin::Agent, 0)
         } else {
-            ticker.count_in();
-            (Origin::Created(routine as usize), ticker.next_number())
+            ticker.inspect(|ticker| ticker.count_in());
+            let number = ticker.map_or(0, Ticker::next_number);
+            (Origin::Created(routine as usize), number)
         };
         Box::into_raw(Box::new(Self {
             ticker,
@@ -116,9 +136,10 @@ impl Start {
     }
 
     fn cancel(self) {
-        self.ticker.starting.fetch_sub(1, SeqCst);
+        let Some(ticker) = self.ticker else { return };
+        ticker.starting.fetch_sub(1, SeqCst);
         if self.origin != Origin::Agent {
-            self.ticker.count_out();
+            ticker.count_out();
         }
     }
 }
@@ -140,16 +161,21 @@ unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
             number,
             stack_bytes,
         } = *Box::from_raw(start.cast::<Start>());
-        if ticker.period.is_some() {
-            peek::note_stack_size(stack_bytes);
+        if let Some(ticker) = ticker {
+            if ticker.period.is_some() {
+                peek::note_stack_size(stack_bytes);
+            }
+            guard::run((), || register(ticker, origin, number));
         }
-        guard::run((), || register(ticker, origin, number));
+        if let Some(listener) = LISTENER.get().filter(|_| origin != Origin::Agent) {
+            guard::run((), listener.on_start);
+        }
         routine(argument)
     }
 }
 
 /// Registers the calling thread, which the tick thread then arms.
-pub fn register(ticker: &Ticker, origin: Origin, number: u32) {
+pub(super) fn register(ticker: &Ticker, origin: Origin, number: u32) {
     static EXIT_KEY: OnceLock<Option<pthread_key_t>> = OnceLock::new();
     let tid = os::tid();
     let thread = Arc::new(WatchedThread::new(
