@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import harness
 from harness import (
     LANESCOPE,
     PROGRAMS,
@@ -156,10 +157,38 @@ def real_program(python: str, count: int) -> None:
     )
 
 
+def lines_and_tasks(python: str, count: int) -> None:
+    """With --older, a build that records no lines shows what they add."""
+    programs = {"a turn of an asyncio task": "turns.py", "a step of a deep PyTorch model": "deep_stack.py"}
+    for what, program in programs.items():
+        if program == "deep_stack.py" and not has_module(python, "torch"):
+            print("PyTorch is not installed, so its benchmark is left out")
+            continue
+        print(f"Time added to {what}")
+        command = [python, str(PROGRAMS / program)]
+        runners = {
+            "untraced": Contender(command),
+            "lanescope": lanescope(command, lambda report, _: bool(report["spans"] > 100_000)),
+        }
+        if harness.older:
+            runners["older"] = Contender(
+                [harness.older, "record", "-o", "run", *command], wrote_at_least(100_000)
+            )
+        rounds = interleave(runners, count)
+        show("untraced", column(rounds, "untraced", "ns"), "ns")
+        for name in sorted(runners.keys() - {"untraced"}):
+            show(name, added(rounds, name, "ns"), "ns")
+        if harness.older:
+            show(
+                "lanescope / older", ratios(column(rounds, "lanescope", "ns"), column(rounds, "older", "ns"))
+            )
+
+
 BENCHMARKS = {
     "calls": per_call,
     "scorep": filtered_and_scorep,
     "million": start_to_disk,
     "memory": memory,
     "docutils": real_program,
+    "lines": lines_and_tasks,
 }

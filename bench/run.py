@@ -53,7 +53,9 @@ def main() -> None:
         "--seconds", type=float, default=harness.most_seconds, help="start no round that would end later"
     )
     parser.add_argument("--scale", type=float, default=1, help="multiplies the inputs' sizes in store-*")
-    parser.add_argument("--older", type=os.path.abspath, metavar="PATH", help="a build to compare in store-*")
+    parser.add_argument(
+        "--older", type=os.path.abspath, metavar="PATH", help="a build to compare in store-* and lines"
+    )
     arguments = parser.parse_args()
     harness.scale = arguments.scale
     harness.older = arguments.older

@@ -10,8 +10,8 @@ use lanescope_model::units::{bytes, count, counted, duration};
 use lanescope_terminal::table::cut;
 use lanescope_terminal::width;
 
-use super::capitalized;
 use super::causes::{line_of, phrase};
+use super::{capitalized, trust};
 
 pub fn render(state: &LastState, start_ns: i64, top: usize) -> String {
     let mut parts =
@@ -116,6 +116,9 @@ fn group(group: &Group, start_ns: i64, top: usize) -> String {
             group.pid, group.host, group.command
         ),
     ];
+    if let Some(exception) = &group.exception {
+        lines.extend(trust::exception_lines(exception).map(|line| format!("  {line}")));
+    }
     let unfinished = |call: &CollectiveCall| {
         format!(
             "  had not finished {}, begun {} before",

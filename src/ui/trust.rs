@@ -1,9 +1,12 @@
 //! Losses and crashes as text, for the lines that stand beside an answer.
 
+use lanescope_analysis::exceptions::Exception;
 use lanescope_analysis::trust::Failure;
 use lanescope_model::Loss;
 use lanescope_model::text::printable;
 use lanescope_terminal::loss_line;
+
+use super::causes::phrase;
 
 /// Further doubts are only counted, so that they do not bury the answer.
 const MAX_DOUBTS_SHOWN: usize = 3;
@@ -27,6 +30,16 @@ pub fn ending(failure: &Failure) -> String {
     })
 }
 
+/// Renders an exception as a line that says where it was raised, and one for any message.
+pub fn exception_lines(exception: &Exception) -> impl Iterator<Item = String> {
+    let place = exception
+        .place()
+        .map(|place| format!(" in {}", phrase(&place)));
+    let first = format!("uncaught {}{}", exception.name, place.unwrap_or_default());
+    let message = (!exception.message.is_empty()).then(|| format!("  {}", exception.message));
+    [first].into_iter().chain(message)
+}
+
 /// Names the process that failed first, if any did.
 pub fn failures(failures: &[Failure]) -> String {
     let Some((first, others)) = failures.split_first() else {
@@ -42,8 +55,11 @@ pub fn failures(failures: &[Failure]) -> String {
     } else {
         format!(" ({} more failed later)", others.len())
     };
+    let exception: String = (first.exception.iter().flat_map(exception_lines))
+        .map(|line| format!("  {}\n", printable(&line)))
+        .collect();
     format!(
-        "{who} {}{others}, so the run may be cut short.\n",
+        "{who} {}{others}, so the run may be cut short.\n{exception}",
         ending(first)
     )
 }

@@ -120,7 +120,8 @@ def test_a_cancelled_task_stays_one_task(run_case, loop):
 def test_the_item_of_a_generator_is_no_suspension(run_case, loop):
     run = run_case(loop, "generates")
     (main,) = tasks_named(run, "generates")
-    query = f"SELECT function, awaited, waker FROM suspensions WHERE task = {main['task']} AND line ORDER BY start_ns"
+    own = f"task = {main['task']} AND line IS NOT NULL"
+    query = f"SELECT function, awaited, waker FROM suspensions WHERE {own} ORDER BY start_ns"
     assert run.rows(query) == [("numbers", "sleep", "timer"), ("generates", None, None)] * 3
     assert len(waits_at(run, "in a generator")) == len(waits_at(run, "a bare future")) == 3
 

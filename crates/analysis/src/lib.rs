@@ -10,6 +10,7 @@ pub mod chart;
 pub mod compilations;
 pub mod diff;
 pub mod durations;
+pub mod exceptions;
 pub mod fold;
 mod intervals;
 pub mod last;

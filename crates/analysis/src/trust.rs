@@ -7,6 +7,8 @@ use lanescope_model::{Answer, Loss, Part, Process, ProcessId, parts};
 use lanescope_store::Trace;
 use serde::Serialize;
 
+use crate::exceptions::Exception;
+
 /// Returns the losses that put one of `answers` in doubt, summed over the processes.
 ///
 /// With a `process`, the losses of other processes do not count, and `losses` must be sorted.
@@ -52,6 +54,8 @@ pub struct Failure {
     /// could have seen that.
     pub exit: Option<u8>,
     pub end_ns: i64,
+    /// The Python exception that ended it, in the reports that look for one.
+    pub exception: Option<Exception>,
 }
 
 impl Failure {
@@ -62,6 +66,7 @@ impl Failure {
             command: process.command.to_string(),
             exit: process.exit,
             end_ns: process.end_ns,
+            exception: None,
         }
     }
 }

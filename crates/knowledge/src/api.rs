@@ -142,6 +142,11 @@ impl DataFlow {
     }
 }
 
+/// Whether the C library's function waits for any of several descriptors, as an idle event loop does.
+pub fn is_poll(name: &str) -> bool {
+    matches!(name, "poll" | "ppoll" | "select" | "pselect") || name.starts_with("epoll_")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

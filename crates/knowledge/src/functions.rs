@@ -93,6 +93,12 @@ const OTHERS: &[KnownFunction] = &[
     plain(Step(Token), "transformers/generation/utils.py", &["_update_model_kwargs_for_generation"]),
     plain(Request, "flask/app.py", &["wsgi_app"]),
     plain(Request, "django/core/handlers/wsgi.py", &["__call__"]),
+    plain(Request, "uvicorn/protocols/http/h11_impl.py", &["run_asgi"]),
+    plain(Request, "uvicorn/protocols/http/httptools_impl.py", &["run_asgi"]),
+    plain(Request, "uvicorn/protocols/http/zttp_impl.py", &["run_asgi"]),
+    plain(Request, "uvicorn/protocols/http/zttp_h2_impl.py", &["run_asgi"]),
+    plain(Request, "aiohttp/web_protocol.py", &["_handle_request"]),
+    plain(Request, "tornado/web.py", &["_execute"]),
     plain(Request, "wsgiref/handlers.py", &["run"]),
 
     plain(Model, "torch/nn/modules/module.py", &["_call_impl"]),
@@ -105,6 +111,12 @@ const OTHERS: &[KnownFunction] = &[
         "send",
     ]),
 ];
+
+/// Whether awaiting the coroutine function takes one of asyncio's locks or semaphores.
+pub fn is_asyncio_lock(file: &str, name: &str) -> bool {
+    file.ends_with("asyncio/locks.py")
+        && (name.ends_with("acquire") || name.ends_with("__aenter__"))
+}
 
 impl KnownFunction {
     /// Looks up a function by its file and name. The name may be bare, or qualified as in

@@ -21,12 +21,15 @@ export const doubts = (losses) =>
 /** Names the process that failed first, if any did. @param {Failure[]} failures */
 export function crash([first, ...others]) {
   if (!first) return null;
-  const { rank, process, command, exit } = first;
+  const { rank, process, command, exit, exception } = first;
   const who = rank !== null ? `Rank ${rank}` : process === 0 ? "The program" : command;
   const how = exit === null ? "was killed" : `failed with status ${exit}`;
   const more = others.length > 0 ? ` (${count(others.length)} more failed later)` : "";
+  const place = exception?.file ? ` at ${exception.file}:${exception.line}` : "";
+  const message = exception?.message ? `: ${exception.message}` : ".";
+  const raised = exception ? ` Uncaught ${exception.name}${place}${message}` : "";
   return alert(
     exit === null || exit > 128 ? "Crash" : "Failure",
-    `${who} ${how}${more}, so the run may be cut short.`,
+    `${who} ${how}${more}, so the run may be cut short.${raised}`,
   );
 }

@@ -62,6 +62,7 @@ interface Failure {
   rank: number | null;
   command: string;
   exit: number | null;
+  exception: { name: string; message: string; file: string | null; line: number | null } | null;
 }
 
 interface DeviceIdle {

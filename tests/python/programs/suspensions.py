@@ -108,6 +108,7 @@ async def pauses():
     await other
     await asyncio.gather(child(0.01), child(0.01))
     lanescope.resume()
+    await asyncio.sleep(0)
     await asyncio.sleep(0.01)  # after the pause
 
 

@@ -13,6 +13,7 @@ use super::progress::Progress;
 use super::stacks::Stacks;
 use super::{Absence, Group, LastState, ThreadState};
 use crate::Result;
+use crate::exceptions::{Exception, Exceptions};
 use crate::fold::Fold;
 
 /// The number of communicators that are kept for all ranks together. One that was dropped is read
@@ -31,6 +32,7 @@ pub struct Endings {
     groups: FxHashMap<u64, Group>,
     rank_states: Vec<RankState>,
     losses: Vec<Loss>,
+    pub exceptions: Exceptions,
 }
 
 impl Fold for Endings {
@@ -39,6 +41,7 @@ impl Fold for Endings {
     fn add(&mut self, (stacks, progress): &mut Self::InProcess, batch: &mut Batch) -> Result<()> {
         stacks.add(batch, self.trace.process(batch.process));
         progress.add(batch);
+        self.exceptions.add(batch);
         self.losses.extend_from_slice(&batch.losses);
         Ok(())
     }
@@ -59,8 +62,9 @@ impl Fold for Endings {
         let part = self.parts[position.expect("the process is one of the trace's")];
         let is_member = part == Part::Main || !progress.is_empty();
         progress.finish(self.communicators_each);
+        let exception = self.exceptions.of(process.id);
         if self.replaced.contains(&process.id)
-            || !is_member && threads.is_empty() && streams.is_empty()
+            || !is_member && threads.is_empty() && streams.is_empty() && exception.is_none()
         {
             return Ok(());
         }
@@ -78,6 +82,7 @@ impl Fold for Endings {
             running: process.is_running,
             exit: process.exit,
             end_ns: process.end_ns,
+            exception,
             collectives: progress.unfinished(),
             threads,
             streams,
@@ -88,6 +93,8 @@ impl Fold for Endings {
             let frames = || group.threads.iter().flat_map(|thread| &thread.frames);
             let own = frames().find(|frame| !frame.library && frame.place.file.is_some());
             let place = own.or(frames().next()).map(|frame| frame.place.clone());
+            let raised_at = group.exception.as_ref().and_then(Exception::place);
+            let place = raised_at.or(place);
             self.rank_states.push(RankState {
                 process: process.clone(),
                 progress,
@@ -105,6 +112,7 @@ impl Fold for Endings {
             .for_each(|(key, group)| self.add_group(key, group));
         self.rank_states.append(&mut other.rank_states);
         self.losses.append(&mut other.losses);
+        self.exceptions.merge(other.exceptions);
     }
 }
 
@@ -136,6 +144,10 @@ fn likeness(group: &Group) -> u64 {
         collectives,
         group.running,
         group.exit,
+        group
+            .exception
+            .as_ref()
+            .map(|exception| (&exception.name, exception.place())),
         group.ranks.is_empty(),
     ))
 }
@@ -157,6 +169,7 @@ impl Endings {
             groups: FxHashMap::default(),
             rank_states: Vec::new(),
             losses: Vec::new(),
+            exceptions: Exceptions::default(),
         }
     }
 

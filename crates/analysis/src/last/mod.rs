@@ -13,6 +13,7 @@ use lanescope_store::Trace;
 use serde::Serialize;
 
 pub(crate) use self::collect::Endings;
+use crate::exceptions::Exception;
 use crate::why::Place;
 use crate::{Result, fold};
 
@@ -73,6 +74,7 @@ pub struct Group {
     pub running: bool,
     pub exit: Option<u8>,
     pub end_ns: i64,
+    pub exception: Option<Exception>,
     /// The first collective that the process had not finished, on each communicator.
     pub collectives: Vec<CollectiveCall>,
     pub threads: Vec<ThreadState>,

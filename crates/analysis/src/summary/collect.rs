@@ -20,6 +20,7 @@ use super::{
     Transfer,
 };
 use crate::busy::BusyTime;
+use crate::exceptions::Exceptions;
 use crate::fold::{self, Fold};
 use crate::tally::{Key, OVERFLOW_NAME, Sums, Tally};
 use crate::thread_time::apart::{self, Apart};
@@ -152,6 +153,7 @@ pub struct Totals {
     counters: Tally<(String, Option<String>), Readings>,
     sampled: SampledFunctions,
     hardware: Hardware,
+    exceptions: Exceptions,
     short_spans: ShortSpans,
     summary: Counts,
 }
@@ -213,6 +215,7 @@ impl Fold for Totals {
     }
 
     fn add(&mut self, state: &mut InProcess, batch: &mut Batch) -> Result<()> {
+        self.exceptions.add(batch);
         let sites = &batch.sites;
         let times = &mut self.times;
         for span in &batch.spans {
@@ -326,6 +329,7 @@ impl Fold for Totals {
         self.counters.merge(other.counters);
         self.sampled.merge(other.sampled);
         self.hardware.merge(other.hardware);
+        self.exceptions.merge(other.exceptions);
         self.short_spans.merge(other.short_spans);
         let mine = &mut self.summary;
         let theirs = &mut other.summary;
@@ -400,7 +404,7 @@ impl Totals {
             &[Answer::HostTime, Answer::DeviceTime],
             None,
         );
-        summary.failures = failures(trace);
+        summary.failures = self.exceptions.explain(failures(trace));
         summary.files = self.files.into_rows().map_err(Error::Spill)?;
         summary.part = trace.window().map(|_| TracePart {
             start_ns: trace.start_ns(),

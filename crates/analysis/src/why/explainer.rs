@@ -239,6 +239,7 @@ impl<O: Observer> Explainer<O> {
         let Self {
             mut explanation,
             compilations,
+            endings,
             observer,
             ..
         } = self;
@@ -271,7 +272,7 @@ impl<O: Observer> Explainer<O> {
                 Some(host.process),
             );
         }
-        explanation.failures = failures(trace);
+        explanation.failures = endings.exceptions.explain(failures(trace));
 
         let Matching {
             ranks,

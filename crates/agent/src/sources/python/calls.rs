@@ -42,7 +42,7 @@ enum Treatment {
     Plain = 0,
     /// The function is a known one, whose calls record the line that made them as they begin.
     NeedsOrigin = 1,
-    /// Its entries and exits may be those of the turns of an asyncio task.
+    /// The function can await, so a call of it may be a turn of an asyncio task.
     Coroutine = 2,
     /// Other threads hand results to an event loop through it.
     ThreadsafeScheduler = 3,

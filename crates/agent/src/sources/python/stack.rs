@@ -79,7 +79,15 @@ pub unsafe fn cached_owner(interpreter: &Interpreter, code: Object) -> Owner {
     let mix = |hash: u64, value: usize| {
         (hash.rotate_left(29) ^ value as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     };
-    let key = [code as usize, file as usize, len].into_iter().fold(0, mix);
+    // The owner of `<string>` changes once the command begins.
+    let key = [
+        code as usize,
+        file as usize,
+        len,
+        RUNS_COMMAND.load(Relaxed).into(),
+    ]
+    .into_iter()
+    .fold(0, mix);
     let entry = &CACHE[(key >> 52) as usize];
     match entry.load(Relaxed) ^ (key & !3) {
         1 => Owner::Library,

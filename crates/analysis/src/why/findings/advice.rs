@@ -257,6 +257,7 @@ impl Adviser<'_> {
             .candidate
             .is_some_and(|candidate| candidate.pinned_rate.is_some());
         Ok(match verdict.cause {
+            _ if self.blocks_event_loop(verdict) => "It blocks the event loop, so every other request waits too. Await an asynchronous form of the call, or run it with asyncio.to_thread.",
             Cause::HostBusy if !verdict.is_gain_known => "`lanescope predict` tells what a given speed-up would gain.",
             Cause::HostBusy => "Cache or vectorise it, do it less often, or do it beside the other work.",
             Cause::Waiting => "Record that too, to see where its time goes.",
@@ -267,6 +268,27 @@ impl Adviser<'_> {
             cause => advice::for_cause(cause.name(), &files).unwrap_or(cause.advice()),
         }
         .into())
+    }
+
+    /// Whether most of the time is that of requests which wait for an event loop, while its thread
+    /// is in a blocking call or in rare, long work.
+    fn blocks_event_loop(&self, verdict: &Verdict) -> bool {
+        let walk = self.facts.walk;
+        let is_event_loop = |thread: ThreadId| {
+            let thread = &walk.threads[thread];
+            let mut tracks = walk.program.iter();
+            tracks.any(|track| {
+                track.process == thread.process && track.event_loops.contains(&thread.tid)
+            })
+        };
+        let awaited = verdict.sums.awaited.iter();
+        let on_loop = awaited.filter(|(thread, _)| is_event_loop(**thread));
+        let can_block = match verdict.cause {
+            Cause::Sleeping | Cause::FileIo | Cause::Network => true,
+            Cause::HostBusy => verdict.is_rare(),
+            _ => false,
+        };
+        can_block && on_loop.map(|(_, time_ns)| time_ns).sum::<i64>() > verdict.sums.time_ns / 2
     }
 
     /// Says in which threads the time is spent, if not in the program's own.

@@ -1,7 +1,7 @@
 //! Takes from a process's batches what the model needs, and sorts it by time.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use lanescope_knowledge::api::Api;
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::places::{DeviceId, Line, Name, PlaceKey, Places};
 use super::samples::SampledStacks;
+use super::tasks::Tasks;
 use super::tree::{Frame, Kind};
 use crate::intervals::Interval;
 use crate::summary::cost::ShortSpans;
@@ -156,6 +157,8 @@ pub struct HostRows {
     pub short_spans: ShortSpans,
     /// Whether the process runs Python or a framework's operators.
     pub has_framework: bool,
+    /// The threads that run asyncio tasks.
+    pub event_loops: BTreeSet<u32>,
 }
 
 /// All that has been kept of one process's batches.
@@ -168,6 +171,7 @@ pub struct Gathered {
     pub product_names: BTreeMap<DeviceId, String>,
     host: HostRows,
     samples: SampledStacks,
+    tasks: Tasks,
     threads_with_calls: FxHashSet<u32>,
     roles: SiteCache<Role>,
     span_names: SiteCache<Name>,
@@ -212,6 +216,11 @@ impl Gathered {
             let role = self
                 .roles
                 .get(sites, span.site, |site| site.span_name(span.kind).role());
+            // A task's request is on the task's own timeline, and its span here is only one turn.
+            let role = match role {
+                Role::Request if span.task.is_some() => Role::Plain,
+                role => role,
+            };
             if span.duration_ns() >= shortest_ns(span.kind, role) {
                 self.add_span(span, Kind::Span(span.kind), role, sites)?;
             } else if (span.start_ns ^ span.end_ns) >> BRIEF_PERIOD_BITS != 0
@@ -224,6 +233,7 @@ impl Gathered {
         for wait in &batch.waits {
             self.add_wait(wait, sites)?;
         }
+        self.tasks.add(batch, &mut self.places)?;
         for sample in &batch.samples {
             self.samples.add(sample, sites, &mut self.places)?;
             if sample.on_cpu {
@@ -260,6 +270,8 @@ impl Gathered {
                 host.spans.push(span)
             }
         })?;
+        host.event_loops = std::mem::take(&mut self.tasks.event_loops);
+        std::mem::take(&mut self.tasks).finish(&mut self.places, &mut host.spans)?;
         Ok(host)
     }
 
@@ -337,14 +349,18 @@ impl Gathered {
             definition: None,
             line: self.line(sites, wait.location),
         };
-        self.host.spans.push(HostSpan {
+        let span = HostSpan {
             start_ns: wait.start_ns,
             end_ns: wait.end_ns,
             tid: wait.tid,
             depth: u32::MAX,
             frame,
             holder: wait.holder,
-        })
+        };
+        if self.tasks.keep_if_poll(wait, span, sites)? {
+            return Ok(());
+        }
+        self.host.spans.push(span)
     }
 
     fn add_line(&mut self, tid: u32, time_ns: i64, site: SiteRef, sites: &Sites) -> io::Result<()> {

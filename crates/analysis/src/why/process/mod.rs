@@ -4,5 +4,6 @@ pub mod gather;
 pub mod places;
 mod samples;
 pub mod steps;
+mod tasks;
 pub mod timeline;
 pub mod tree;

@@ -106,8 +106,12 @@ impl Steps {
         if let Some(steps) = finder.named()? {
             return Ok(Some(steps));
         }
-        let unnamed = finder.unnamed()?;
-        Ok([unnamed, finder.requests()?]
+        let requests = finder.requests()?;
+        // The turns of an event loop recur too, and may be in the user's code, but are no steps.
+        if requests.is_some() && timeline.event_loops.contains(&process.pid) {
+            return Ok(requests);
+        }
+        Ok([finder.unnamed()?, requests]
             .into_iter()
             .flatten()
             .max_by_key(|steps| steps.evidence))

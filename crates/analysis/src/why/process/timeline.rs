@@ -2,7 +2,7 @@
 //! event says at which node of the call tree a thread now stands.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeSet, BinaryHeap};
 use std::io;
 
 use lanescope_knowledge::role::Role;
@@ -93,6 +93,8 @@ pub struct Timeline {
     pub sampled_lines: SampledLines,
     /// How far the process had come at its last event.
     pub progress: Progress,
+    /// The threads that run asyncio tasks.
+    pub event_loops: BTreeSet<u32>,
     events: List<Event>,
 }
 
@@ -111,6 +113,7 @@ impl Timeline {
             last_launch_ns: None,
         };
         builder.timeline.visits.resize(2, Visits::default());
+        builder.timeline.event_loops = rows.event_loops;
         let mut spans = rows.spans.into_sorted()?;
         let mut moments = rows.moments.into_sorted()?;
         // Each moment is taken out early, so that a launch can see when the next one comes.

@@ -1,5 +1,6 @@
 //! Writes a process's timeline to the model's file, and reads it back.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use lanescope_model::{Holder, Pause, Process, ProcessId, Step};
@@ -68,6 +69,8 @@ pub struct Track {
     /// The part of that in which its main thread did more than wait for others.
     pub working_ns: i64,
     pub has_users_code: bool,
+    /// The threads that run asyncio tasks.
+    pub event_loops: BTreeSet<u32>,
     pub(super) file: usize,
     pub(super) first_ns: i64,
     blocks: Vec<Block>,
@@ -173,6 +176,7 @@ impl Track {
             active_ns,
             working_ns,
             has_users_code: tree.ids().any(|id| tree[id].frame.is_users_function()),
+            event_loops: timeline.event_loops.clone(),
             file: 0,
             first_ns: writer.first_ns.unwrap_or(process.start_ns),
             blocks: writer.blocks,
