@@ -107,7 +107,8 @@ pub fn wait(call: Call, pass_on: &dyn Fn() -> isize) -> isize {
     let [condition, ..] = call.arguments;
     CONDITION.store(condition, Relaxed);
     let wanted_since = &slot.private().gil_wanted_since;
-    let start = wanted_since.take().unwrap_or_else(clock::now);
+    let begin = || slot.private().counts.before_call();
+    let start = wanted_since.take().unwrap_or_else(begin);
     if locks::waiters_at(condition).load(Relaxed) == 0 {
         CONTENDED_SINCE.store(start.0, Relaxed);
     }

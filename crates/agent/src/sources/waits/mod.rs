@@ -17,6 +17,7 @@ mod functions;
 mod gil;
 mod locks;
 mod observer;
+mod preemption;
 mod semaphores;
 mod slots;
 mod sockets;

@@ -13,8 +13,8 @@ use lanescope_format::time::Ticks;
 use lanescope_format::wakes::Note;
 
 use super::functions::Function;
+use super::preemption::LastCounts;
 use super::timing::Pace;
-use super::writer::Switches;
 use crate::core::mute::Mute;
 use crate::core::{clock, guard, os, recorder, thread_exit};
 use crate::sources::ThreadData;
@@ -43,7 +43,7 @@ pub struct Slot {
 #[derive(Default)]
 pub struct Private {
     pub pace: Pace,
-    pub switches: Cell<Switches>,
+    pub counts: LastCounts,
     /// The start of a wait for the GIL that has timed out, and is about to go on.
     pub gil_wanted_since: Cell<Option<Ticks>>,
     pub walker: RefCell<Option<Box<Walker>>>,
@@ -169,7 +169,7 @@ impl Slot {
     fn free(&self) {
         self.function.store(null_mut(), Relaxed);
         self.private.pace.reset();
-        self.private.switches.take();
+        self.private.counts.forget();
         self.private.gil_wanted_since.take();
         self.tid.store(0, Release);
     }

@@ -17,7 +17,8 @@ use lanescope_format::time::{ClockPair, Ticks};
 
 use super::functions::{Function, Subject};
 use super::slots::{self, Owned};
-use super::{channels, coarse_clock, writer};
+use super::writer::{self, Length};
+use super::{channels, coarse_clock};
 use crate::core::clock;
 use crate::hook::imports::Arguments;
 
@@ -189,7 +190,7 @@ fn time(call: Call, pass_on: &dyn Fn() -> isize, is_sampled: bool) -> isize {
     let Some(slot) = slots::current() else {
         return pass_on();
     };
-    let start = clock::now();
+    let start = slot.private().counts.before_call();
     if let Subject::Transfer(direction) | Subject::Descriptor(direction) = call.function.subject {
         channels::note_use(slot, call.arguments[0] as i32, direction, start);
     }
@@ -220,15 +221,25 @@ pub fn time_from(start: Ticks, slot: Owned, call: Call, pass_on: &dyn Fn() -> is
 pub fn account(slot: Owned, returned: &Returned, calls: u32) {
     let ticks = returned.ticks();
     if ticks >= ticks_in(LONG_US) {
-        return writer::write(slot, returned, None);
+        return write_if_still_long(slot, returned);
     }
     // A descriptor that has been closed no longer says whether it was a file's.
     if returned.call.function.subject != Subject::Closed {
         let unrecorded = &slot.private().pace.unrecorded_ticks;
         unrecorded.set(unrecorded.get() + ticks * u64::from(calls));
         if unrecorded.get() >= ticks_in(ESTIMATE_US) {
-            writer::write(slot, returned, Some(unrecorded.take()));
+            writer::write(slot, returned, Length::Estimated(unrecorded.take()));
         }
+    }
+}
+
+/// Records a long call, less any time for which it had only lost its core.
+#[cold]
+fn write_if_still_long(slot: Owned, returned: &Returned) {
+    let counts = &slot.private().counts;
+    let ticks = counts.own_ticks(returned.start, returned.end);
+    if ticks >= ticks_in(LONG_US) {
+        writer::write(slot, returned, Length::Observed(ticks));
     }
 }
 
@@ -244,6 +255,6 @@ fn account_for_untimed(slot: Owned, call: Call, start: Ticks, result: isize) {
         end: clock::now(),
     };
     if returned.ticks() >= ticks_in(QUICK_GROUP_US) {
-        writer::write(slot, &returned, None);
+        write_if_still_long(slot, &returned);
     }
 }

@@ -30,8 +30,6 @@ const WORTH_A_POOL_US: u64 = 1000;
 const WORTH_A_POOL_FOR_A_TOOL_US: u64 = 20_000;
 /// A process with no saver thread saves at most this often.
 const INLINE_SAVE_US: u64 = 500_000;
-/// A call that moved fewer bytes than this cannot have been at work for long.
-const SMALL_BYTES: u64 = 64 << 10;
 
 static IS_SYSTEM_TOOL: AtomicBool = AtomicBool::new(false);
 static HAS_HAD_THREADS: AtomicBool = AtomicBool::new(false);
@@ -126,46 +124,32 @@ pub fn python_line() -> Option<SiteId> {
     line
 }
 
-/// Records a long call, or else the short calls of `estimated_ticks` in all that it stands for.
+/// The length of a row in ticks, up to the end of its call.
+#[derive(Clone, Copy)]
+pub enum Length {
+    Observed(u64),
+    /// The row stands for many short calls.
+    Estimated(u64),
+}
+
+/// Records the row of a call that has returned.
 #[cold]
 #[inline(never)]
-pub fn write(slot: Owned, returned: &Returned, estimated_ticks: Option<u64>) {
+pub fn write(slot: Owned, returned: &Returned, length: Length) {
     let writer = Writer {
         slot,
         returned,
-        estimated_ticks,
+        length,
         registers: frames::current_registers(),
         may_read_python: may_read_python(),
     };
     in_agent(|recorder| _ = writer.write(recorder));
 }
 
-/// How often a thread has left its core.
-#[derive(Clone, Copy, Default)]
-pub struct Switches {
-    blocked: i64,
-    preempted: i64,
-}
-
-impl Switches {
-    fn of_this_thread() -> Self {
-        // SAFETY: zeros are valid in each field, and the kernel fills the structure.
-        let usage = unsafe {
-            let mut usage: libc::rusage = std::mem::zeroed();
-            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-            usage
-        };
-        Self {
-            blocked: usage.ru_nvcsw,
-            preempted: usage.ru_nivcsw,
-        }
-    }
-}
-
 struct Writer<'a> {
     slot: Owned,
     returned: &'a Returned,
-    estimated_ticks: Option<u64>,
+    length: Length,
     /// The registers of a frame below the program's, on the thread's own stack.
     registers: Registers,
     may_read_python: bool,
@@ -182,9 +166,8 @@ impl Writer<'_> {
             awaits_python_thread: &|| self.may_read_python && python::blocking::awaits_thread(),
         };
         let description = describer.describe();
-        let ticks = self.estimated_ticks.unwrap_or(self.returned.ticks());
-        if self.was_only_preempted(&description) || !is_worth_a_pool(recorder, &description, ticks)
-        {
+        let (Length::Observed(ticks) | Length::Estimated(ticks)) = self.length;
+        if !is_worth_a_pool(recorder, &description, ticks) {
             return None;
         }
         save_if_due(recorder);
@@ -195,7 +178,7 @@ impl Writer<'_> {
             return None;
         }
         let wait = description.to_wait(call.function, start, ticks);
-        let is_estimate = self.estimated_ticks.is_some();
+        let is_estimate = matches!(self.length, Length::Estimated(_));
         Thread::current().write(Record::Wait(Wait {
             is_estimate,
             line: self.line(),
@@ -203,17 +186,6 @@ impl Writer<'_> {
             ..wait
         }));
         Some(())
-    }
-
-    /// Whether the call was long only because the thread lost its core. That is so if it has been
-    /// preempted and has never blocked since its last row, unless the call had much to copy.
-    fn was_only_preempted(&self, description: &Description) -> bool {
-        let now = Switches::of_this_thread();
-        let before = self.slot.private().switches.replace(now);
-        self.estimated_ticks.is_none()
-            && now.blocked == before.blocked
-            && now.preempted != before.preempted
-            && description.bytes.is_none_or(|bytes| bytes < SMALL_BYTES)
     }
 
     fn line(&self) -> Option<SiteId> {
