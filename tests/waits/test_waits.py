@@ -3,11 +3,12 @@
 import json
 import os
 import platform
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from support.harness import PYTHON, TESTS, Job, Run, eventually, interpreter, lanescope
+from support.harness import PYTHON, ROOT, TESTS, Job, Run, eventually, interpreter, lanescope
 
 PROGRAMS = TESTS / "waits/programs"
 MS = 1_000_000
@@ -226,6 +227,28 @@ def test_the_old_kind_of_condition_variable_is_left_alone(record, build, binding
     run = record(build(PROGRAMS / "old_conditions.c", f"-Wl,-z,{binding}"))
     calls = run.column("SELECT call FROM waits")
     assert "usleep" in calls and "pthread_cond_wait" not in calls
+
+
+def test_no_wrapper_drops_an_argument_that_its_function_takes(tmp_path):
+    """The compiler lists the prototypes of the C library's headers."""
+    headers = "dirent fcntl mqueue netdb poll pthread semaphore signal stdio stdlib threads time unistd"
+    system = "epoll eventfd file mman msg select sem sendfile socket stat uio wait"
+    names = [*headers.split(), *(f"sys/{name}" for name in system.split())]
+    source = "".join(f"#include <{name}.h>\n" for name in names)
+    command = "cc -O1 -D_GNU_SOURCE -D_FORTIFY_SOURCE=2 -aux-info prototypes -fsyntax-only -x c -"
+    subprocess.run(command.split(), input=source, text=True, cwd=tmp_path, check=True)
+    prototypes = re.findall(r"(\w+) \((.*?)\);", (tmp_path / "prototypes").read_text())
+    counts = {name: parameters.count(",") + 1 for name, parameters in prototypes}
+    code = (ROOT / "crates/agent/src/sources/waits/functions.rs").read_text()
+    for table, most in [("table", 6), ("table_with_stack", 8)]:
+        (body,) = re.findall(rf"\b{table}! {{(.*?)}}", code, re.DOTALL)
+        wrapped = " ".join(re.findall(r"=>(.*?);", body, re.DOTALL)).split()
+        assert max(counts[name] for name in wrapped if name in counts) == most
+
+
+def test_a_call_with_arguments_on_the_stack_gets_them(record):
+    code = "import socket as s; print(s.getnameinfo(('127.0.0.1', 80), s.NI_NUMERICHOST | s.NI_NUMERICSERV))"
+    assert record(PYTHON, "-c", code).stdout == "('127.0.0.1', '80')\n"
 
 
 def test_a_function_of_the_programs_own_is_not_taken_for_the_c_librarys(record, build):

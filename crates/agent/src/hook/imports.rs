@@ -14,8 +14,10 @@ use rustc_hash::FxHashMap;
 use crate::core::guard::lock;
 use crate::hook::objects::{self, Import, Object, Redirection};
 
-/// The arguments of a call. Wrapped functions take only integers and pointers.
+/// The first arguments of a call. Wrapped functions take only integers and pointers.
 pub type Arguments = [usize; 6];
+/// The seventh and eighth arguments, which only a few functions have.
+pub type OnStack = [usize; 2];
 
 /// The function to which a wrapper passes its calls. It is set before the wrapper is put in.
 pub struct Original(AtomicUsize);
@@ -35,17 +37,17 @@ impl Original {
         unsafe { std::mem::transmute::<usize, Function>(self.0.load(Relaxed))(a, b, c, d, e, f) }
     }
 
-    /// Makes a call with one more argument than fits the registers, as `syscall` may have.
+    /// Makes a call that has more arguments than fit the registers.
     ///
     /// # Safety
     /// The arguments must be valid for the function, and the caller must be its wrapper.
     #[inline(always)]
-    pub unsafe fn call_with(&self, [a, b, c, d, e, f]: Arguments, seventh: usize) -> isize {
+    pub unsafe fn call_with(&self, [a, b, c, d, e, f]: Arguments, [g, h]: OnStack) -> isize {
         type Function = unsafe extern "C-unwind" fn(usize, ...) -> isize;
         // SAFETY: the address has been set, and a function ignores the arguments that it does not
         // take.
         unsafe {
-            std::mem::transmute::<usize, Function>(self.0.load(Relaxed))(a, b, c, d, e, f, seventh)
+            std::mem::transmute::<usize, Function>(self.0.load(Relaxed))(a, b, c, d, e, f, g, h)
         }
     }
 }
@@ -57,15 +59,15 @@ pub struct Wrapper {
     pub address: usize,
 }
 
-/// Makes the [`Wrapper`] of the function `name`, from an expression of its [`Arguments`] and perhaps
-/// a seventh. The expression must pass the call on to `original`. It must hold nothing that needs
-/// dropping meanwhile, since a thread that is cancelled unwinds past it.
+/// Makes the [`Wrapper`] of the function `name`, from an expression of its [`Arguments`] and, if it
+/// has more, of those [`OnStack`]. The expression must pass the call on to `original`. It must hold
+/// nothing that needs dropping meanwhile, since a thread that is cancelled unwinds past it.
 macro_rules! wrapper {
-    ($name:ident, $original:expr, |$arguments:ident $(, $seventh:ident)?| $call:expr) => {{
+    ($name:ident, $original:expr, |$arguments:ident $(, [$($more:ident),*])?| $call:expr) => {{
         /// # Safety
         /// The arguments must be valid for the function that this stands in for.
         unsafe extern "C-unwind" fn wrapper(
-            a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, $($seventh: usize)?
+            a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, $($($more: usize),*)?
         ) -> isize {
             let $arguments = [a, b, c, d, e, f];
             // SAFETY: these are the program's own arguments to that function.

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use lanescope_format::causal::Delay;
 
 use super::delays;
-use crate::hook::imports::{self, Arguments, Original, wrapper};
+use crate::hook::imports::{self, Arguments, OnStack, Original, wrapper};
 
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 
@@ -26,8 +26,8 @@ macro_rules! table {
     ($($role:ident => $($name:ident)*;)*) => {
         [$($({
             static ORIGINAL: Original = Original::new();
-            wrapper!($name, &ORIGINAL, |arguments, seventh| {
-                call(&ORIGINAL, Role::$role, arguments, seventh)
+            wrapper!($name, &ORIGINAL, |arguments, [seventh, eighth]| {
+                call(&ORIGINAL, Role::$role, arguments, [seventh, eighth])
             })
         }),*),*]
     };
@@ -57,14 +57,19 @@ pub fn add_wrappers() {
 ///
 /// # Safety
 /// `arguments` must be valid for `original`, and `role` must be that function's.
-unsafe fn call(original: &Original, role: Role, mut arguments: Arguments, seventh: usize) -> isize {
+unsafe fn call(
+    original: &Original,
+    role: Role,
+    mut arguments: Arguments,
+    on_stack: OnStack,
+) -> isize {
     const FUTEX_WAITS: [i32; 3] = [
         libc::FUTEX_WAIT,
         libc::FUTEX_WAIT_BITSET,
         libc::FUTEX_LOCK_PI,
     ];
     // SAFETY: the arguments are the program's own, or start a thread through `begin`.
-    let call = |arguments| unsafe { original.call_with(arguments, seventh) };
+    let call = |arguments| unsafe { original.call_with(arguments, on_stack) };
     let is_futex = arguments[0] == libc::SYS_futex as usize;
     let role = match role {
         Role::SystemCall if !is_futex => return call(arguments),

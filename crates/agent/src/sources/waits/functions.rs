@@ -8,7 +8,7 @@ use lanescope_format::record::waits::WaitKind;
 use super::channels::{self, Direction};
 use super::timing::{self, Call};
 use super::{locks, semaphores};
-use crate::hook::imports::{Arguments, Original, Wrapper, wrapper};
+use crate::hook::imports::{Arguments, OnStack, Original, Wrapper, wrapper};
 use crate::sources::python;
 use crate::sources::shared::wrappers::descriptor_of;
 
@@ -55,15 +55,24 @@ pub enum Subject {
     SomeChild,
 }
 
+/// Makes the wrappers of functions that take at most six arguments.
 macro_rules! table {
     ($($entry:path, $subject:expr => $($name:ident)*;)*) => {
         vec![$($({
-            static FUNCTION: Function = Function {
-                name: stringify!($name),
-                subject: $subject,
-                original: Original::new(),
-            };
+            static FUNCTION: Function = Function::new(stringify!($name), $subject);
             wrapper!($name, &FUNCTION.original, |arguments| $entry(&FUNCTION, arguments))
+        }),*),*]
+    };
+}
+
+/// Makes the wrappers of functions that take seven or eight.
+macro_rules! table_with_stack {
+    ($($entry:path, $subject:expr => $($name:ident)*;)*) => {
+        [$($({
+            static FUNCTION: Function = Function::new(stringify!($name), $subject);
+            wrapper!($name, &FUNCTION.original, |arguments, [seventh, eighth]| {
+                $entry(&FUNCTION, arguments, [seventh, eighth])
+            })
         }),*),*]
     };
 }
@@ -80,7 +89,7 @@ pub fn wrappers() -> Vec<Wrapper> {
             sigwait sigwaitinfo sigtimedwait;
 
         quick, Transfer(In) => read __read_chk pread pread64 __pread_chk __pread64_chk readv preadv
-            preadv64 preadv2 preadv64v2 recv __recv_chk recvfrom __recvfrom_chk recvmsg splice;
+            preadv64 preadv2 preadv64v2 recv __recv_chk recvfrom recvmsg splice;
         quick, Transfer(Out) => write pwrite pwrite64 writev pwritev pwritev64 pwritev2 pwritev64v2
             send sendto sendmsg sendfile sendfile64;
         on_stream, Transfer(In) => _IO_file_read;
@@ -107,7 +116,7 @@ pub fn wrappers() -> Vec<Wrapper> {
         slow, Plain(File) => sync msync;
 
         slow, Host => getaddrinfo gethostbyname gethostbyname_r;
-        slow, Plain(Network) => getnameinfo gethostbyaddr gethostbyaddr_r;
+        slow, Plain(Network) => gethostbyaddr;
         unless_timeout_is_zero::<2>, Poll => poll __poll_chk;
         slow, Poll => ppoll __ppoll_chk;
         slow, Select => select pselect;
@@ -142,24 +151,30 @@ pub fn wrappers() -> Vec<Wrapper> {
 
         unmap, NONE => munmap;
     };
-    static FUTEX: Function = Function {
-        name: "futex",
-        subject: Signalled,
-        original: Original::new(),
-    };
-    wrappers.push(wrapper!(syscall, &FUTEX.original, |arguments, seventh| {
-        locks::system_call(&FUTEX, arguments, seventh)
-    }));
+    wrappers.extend(table_with_stack! {
+        slow_with_stack, Transfer(In) => __recvfrom_chk;
+        slow_with_stack, Plain(Network) => getnameinfo gethostbyaddr_r;
+        locks::system_call, Signalled => syscall;
+    });
     wrappers
 }
 
 impl Function {
+    const fn new(name: &'static str, subject: Subject) -> Self {
+        Self {
+            name,
+            subject,
+            original: Original::new(),
+        }
+    }
+
     /// Returns the name that the program's source has, without the marks of glibc's variants.
     pub fn plain_name(&self) -> &'static str {
         let name = self.name.trim_start_matches("_IO_file_");
         let name = name.trim_start_matches("__");
         let name = name.trim_end_matches("_chk").trim_end_matches("_2");
         match name.trim_end_matches("64") {
+            "syscall" => "futex",
             "xstat" => "stat",
             "lxstat" => "lstat",
             "fxstatat" => "fstatat",
@@ -175,6 +190,20 @@ impl Function {
 pub unsafe fn slow(function: &'static Function, arguments: Arguments) -> isize {
     // SAFETY: these are the program's own arguments.
     let pass_on = || unsafe { function.original.call(arguments) };
+    timing::measure(Call::new(function, arguments), &pass_on)
+}
+
+/// Times each call of a function that has arguments on the stack.
+///
+/// # Safety
+/// These must be the program's own arguments to the function.
+unsafe fn slow_with_stack(
+    function: &'static Function,
+    arguments: Arguments,
+    on_stack: OnStack,
+) -> isize {
+    // SAFETY: these are the program's own arguments.
+    let pass_on = || unsafe { function.original.call_with(arguments, on_stack) };
     timing::measure(Call::new(function, arguments), &pass_on)
 }
 

@@ -14,7 +14,7 @@ use super::functions::Function;
 use super::timing::{self, Call};
 use super::{gil, slots};
 use crate::core::{clock, recorder};
-use crate::hook::imports::Arguments;
+use crate::hook::imports::{Arguments, OnStack};
 
 static NOTES: Notes = Notes::new();
 /// How many threads wait on the addresses that share each entry of the notes. A thread that is
@@ -236,10 +236,10 @@ pub unsafe fn join(function: &'static Function, arguments: Arguments) -> isize {
 pub unsafe fn system_call(
     function: &'static Function,
     arguments: Arguments,
-    seventh: usize,
+    on_stack: OnStack,
 ) -> isize {
     // SAFETY: these are the program's own arguments.
-    let pass_on = move || unsafe { function.original.call_with(arguments, seventh) };
+    let pass_on = move || unsafe { function.original.call_with(arguments, on_stack) };
     let [number, address, operation, ..] = arguments;
     if number == libc::SYS_futex as usize {
         match operation as c_int & libc::FUTEX_CMD_MASK {

@@ -135,6 +135,7 @@ impl Waits {
         thread.add_rows(row, stretches, &mut context);
         thread.returned_ns = row.end_ns;
         thread.place_periods(tid, row.start_ns, &mut context);
+        thread.timeline.forget_long_before(row.start_ns);
     }
 
     /// Notes the wait that a thread is in, or that it is no longer in any.
@@ -159,6 +160,7 @@ impl Waits {
         if thread.periods.len() > MAX_HELD_PERIODS {
             let until_ns = thread.periods[0].times.end;
             thread.place_periods(scheduling.tid, until_ns, &mut context);
+            thread.timeline.forget_long_before(until_ns);
         }
     }
 

@@ -6,8 +6,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-/// Only this many of a thread's latest waits are remembered, and nothing is placed before them.
+/// Only this many of a thread's latest rows are remembered, and nothing is placed before them.
 const MAX_TAKEN: usize = 16_384;
+/// No period and no estimate reaches further back than this from a wait that has been read.
+const MEMORY_NS: i64 = 10_000_000_000;
 /// Time without a core is spread over its period, in a row for each stretch of this length.
 const SPREAD_NS: i64 = 10_000_000;
 /// A long period gets longer stretches, so that it has no more rows than this.
@@ -56,6 +58,14 @@ impl Timeline {
     /// Gives back the memory of a thread that has ended. Only later time stays free.
     pub fn forget(&mut self) {
         *self = Self::new(self.end_ns());
+    }
+
+    /// Forgets the rows that ended long before `time_ns`, so that idle threads take little memory.
+    pub fn forget_long_before(&mut self, time_ns: i64) {
+        let is_old = |taken: &mut Taken| taken.times.end < time_ns - MEMORY_NS;
+        while let Some(oldest) = self.taken.pop_front_if(is_old) {
+            self.floor_ns = self.floor_ns.max(oldest.times.end);
+        }
     }
 
     fn position_after(&self, time_ns: i64) -> usize {
