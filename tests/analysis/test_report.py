@@ -97,6 +97,20 @@ def test_a_launcher_is_no_rank_and_a_barrier_is_no_work(record, mpi):
     assert early["top_wait"]["name"] == "MPI_Barrier" and early["waiting_ns"] > early["working_ns"]
 
 
+def test_a_pools_workers_are_compared_with_each_other(record, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import multiprocessing, time\n"
+        "def burn(seconds):\n"
+        "    while time.thread_time() < seconds: sum(range(50_000))\n"
+        "fork = multiprocessing.get_context('fork')\n"
+        "workers = [fork.Process(target=burn, args=[seconds]) for seconds in (0.2, 0.8)]\n"
+        "for worker in workers: worker.start()\n"
+        "for worker in workers: worker.join()\n"
+    )
+    threads = by(record(PYTHON, tmp_path / "job.py"), "thread")
+    assert [row["top_function"]["name"] for row in threads["rows"] if row["in_mean"]] == ["burn"] * 2
+
+
 def test_samples_show_the_thread_that_works_four_times_as_long(uneven):
     run = uneven(4)
     threads = by(run, "thread")

@@ -319,7 +319,7 @@ def test_waits_are_slices_beside_their_thread(record, tmp_path, format):
     run = record(PYTHON, "-S", "-c", "import time; time.sleep(0.1)")
     export(run, format, tmp_path / "out")
     ((tid, length_ns),) = run.rows("SELECT tid, end_ns - start_ns FROM waits WHERE kind = 'sleep'")
-    drawn = """SELECT coalesce(thread.name, track.name), dur FROM slice JOIN track ON track_id = track.id
+    drawn = """SELECT coalesce(track.name, thread.name), dur FROM slice JOIN track ON track_id = track.id
         LEFT JOIN thread_track ON track_id = thread_track.id LEFT JOIN thread USING (utid)
         WHERE slice.name = 'sleep' AND category = 'lanescope'"""
     assert perfetto(tmp_path / "out", drawn, IMPORT_ERRORS) == [

@@ -50,7 +50,7 @@ pub struct Row {
     pub thread_name: Option<String>,
     pub step: Option<u64>,
     /// Whether the row counts toward the means. The steps of start-up do not, and nor do threads
-    /// that hardly work or that belong to a helper process.
+    /// that hardly work. Workers count only if the busiest thread is one, and then the program does not.
     pub in_mean: bool,
     /// The length of the step or of the rank's life, or all that is known of the thread's time.
     pub time_ns: i64,
@@ -139,11 +139,12 @@ pub fn by_thread(trace: &Trace, program: &[ProcessId]) -> Result<Breakdown> {
         |id: ProcessId| program.contains(&id) || parts.get(id.0 as usize) != Some(&Part::Launcher);
     let (mut rows, losses) = collect(trace, Grouping::Thread, &[], is_wanted)?;
     rows.sort_by_key(|row| (Reverse(row.working_ns), row.process, row.tid));
+    // The busiest thread is compared with its like: the program's threads, or else the workers'.
     let is_programs = |row: &Row| program.contains(&row.process);
-    let busiest = rows.iter().find(|row| is_programs(row));
-    let least_ns = busiest.map_or(0, |row| row.working_ns / TEAM_PARTS);
+    let team = rows.first().map(is_programs);
+    let least_ns = rows.first().map_or(0, |row| row.working_ns / TEAM_PARTS);
     for row in &mut rows {
-        row.in_mean = is_programs(row) && row.working_ns > least_ns;
+        row.in_mean = Some(is_programs(row)) == team && row.working_ns > least_ns;
     }
     Ok(Breakdown::new(trace, Grouping::Thread, rows, losses))
 }
