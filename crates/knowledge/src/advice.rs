@@ -13,6 +13,7 @@ const ADVICE: &[(&str, &str, &str)] = &[
     ("compilation", "/triton/", "Do not pass a value that changes as tl.constexpr or as a key of triton.autotune."),
     ("compilation", "/numba", "Define the function once, outside the loop, and call it with the same types each time."),
     ("compilation", "/cupy/", "Make each kernel once, outside the loop, and pass what changes as an argument."),
+    ("evaluation", "/transformers/trainer", "Raise eval_steps, or evaluate on a sample of the data."),
     ("data loading", "/transformers/trainer", "Set dataloader_num_workers, or prepare the samples ahead of time."),
     ("data loading", "tensorflow/", "Give map a num_parallel_calls, and end the pipeline with prefetch."),
     ("launch bound", "/transformers/generation/", "Generate with cache_implementation=\"static\", which lets the step be compiled and replayed as a graph, or decode more sequences at once."),

@@ -1,8 +1,8 @@
 //! The Python functions of libraries whose purpose lanescope knows.
 
 use crate::role::Role::{
-    self, Checkpointing, CollectiveCall, Compilation, DataLoading, Import, Model, Request, Step,
-    Wait, WaitForProcess,
+    self, Checkpointing, CollectiveCall, Compilation, DataLoading, Evaluation, Import, Model,
+    Request, Step, Wait, WaitForProcess,
 };
 use crate::role::StepSource::{Framework, Token};
 
@@ -88,6 +88,7 @@ const OTHERS: &[KnownFunction] = &[
     plain(Checkpointing, "orbax/checkpoint/checkpoint_manager.py", &["save"]),
     plain(Checkpointing, "joblib/numpy_pickle.py", &["dump"]),
 
+    plain(Evaluation, "transformers/trainer.py", &["_evaluate"]),
     plain(Step(Framework), "transformers/trainer.py", &["training_step"]),
     plain(Step(Framework), "loops/optimization/automatic.py", &["run"]),
     plain(Step(Token), "transformers/generation/utils.py", &["_update_model_kwargs_for_generation"]),

@@ -25,6 +25,10 @@ pub enum Role {
     /// Waits for another process, be it by polling or on a socket.
     WaitForProcess,
     Checkpointing,
+    /// Measures a model on held-out data, between the steps of its training.
+    Evaluation,
+    /// A lambda or a comprehension of the user's, which is part of the function around it.
+    Anonymous,
     /// Runs a model forward or backward.
     Model,
     /// Serves one request.
@@ -141,6 +145,11 @@ fn python_role(name: &str, file: &str, is_library: bool) -> Role {
         ("<built-in function collect>", _) => Role::GarbageCollection,
         (_, Some("step" | "train_step" | "training_step")) if !is_library => {
             Role::Step(StepSource::Function)
+        }
+        (_, Some("<lambda>" | "<listcomp>" | "<dictcomp>" | "<setcomp>" | "<genexpr>"))
+            if !is_library =>
+        {
+            Role::Anonymous
         }
         (_, Some("do_GET" | "do_POST" | "do_PUT")) => Role::Request,
         _ => Role::Plain,

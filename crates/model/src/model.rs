@@ -379,7 +379,7 @@ pub struct Sample {
     pub on_cpu: bool,
     /// Gives the file and line that the leaf had reached.
     pub location: SiteRef,
-    /// Gives the function, file and line of the innermost Python frame of the user's.
+    /// Gives the function, file and line of the user's innermost Python frame, or else native one.
     pub user_location: SiteRef,
 }
 

@@ -19,6 +19,7 @@ pub enum Cause {
     /// The thread waits for another thread or process, of which the trace tells nothing more.
     Waiting,
     Checkpointing,
+    Evaluation,
     WaitingForGil,
     WaitingForCore,
     Sleeping,
@@ -48,6 +49,7 @@ impl Cause {
             Self::WaitingForRank => "waiting for rank",
             Self::Waiting => "waiting",
             Self::Checkpointing => "checkpointing",
+            Self::Evaluation => "evaluation",
             Self::WaitingForGil => "waiting for the GIL",
             Self::WaitingForCore => "waiting for a core",
             Self::Sleeping => "sleeping",
@@ -69,6 +71,7 @@ impl Cause {
             Role::DataLoading => Some(Self::DataLoading),
             Role::Compilation => Some(Self::Compilation),
             Role::Checkpointing => Some(Self::Checkpointing),
+            Role::Evaluation => Some(Self::Evaluation),
             Role::Import => Some(Self::StartUp),
             Role::Allocation => Some(Self::Allocation),
             Role::Collective | Role::CollectiveCall => Some(Self::WaitingForRank),
@@ -86,6 +89,14 @@ impl Cause {
             WaitKind::Lock => Self::Lock,
             WaitKind::Thread | WaitKind::Process => Self::Waiting,
         }
+    }
+
+    /// Whether the device's work that is launched for this purpose goes when the purpose does.
+    pub(super) fn owns_its_ops(self) -> bool {
+        matches!(
+            self,
+            Self::Checkpointing | Self::Evaluation | Self::Compilation
+        )
     }
 
     /// Whether threads wait their turn for something that only one can have at a time.
@@ -112,6 +123,7 @@ impl Cause {
             Self::WaitingForRank => "Even out the work between the ranks, or overlap the collective with compute.",
             Self::Waiting => "The time goes to the thread, process or socket that this code waits for.",
             Self::Checkpointing => "Save less often, or copy the state to the host and write it in the background.",
+            Self::Evaluation => "Evaluate less often, or on less data.",
             Self::WaitingForGil => "Move the code that holds the GIL to another process, or run it less often.",
             Self::WaitingForCore => "Run fewer threads or processes at once, or give the job more cores.",
             Self::Sleeping => "Shorten or drop the sleep, or wait for the event itself instead of polling.",

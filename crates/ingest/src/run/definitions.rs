@@ -50,6 +50,8 @@ pub struct Definitions {
     /// The functions at each native frame of a stack, outermost first. The frame's own site is its
     /// line.
     frames: FxHashMap<SiteId, Box<[SiteRef]>>,
+    /// The user's line at each native frame that has one, named after its function.
+    users_lines: FxHashMap<SiteId, SiteRef>,
     pub pauses: Pauses,
     /// The end of each region that was ended by another thread than began it, for as many as fit.
     handed_over_ends: FxHashMap<MarkerId, i64>,
@@ -238,6 +240,13 @@ impl Definitions {
             (SiteKind::NamedLine, _) => code.named_line(addresses, sites),
             (SiteKind::Frame, [address]) => {
                 let (line, functions) = code.frame(*address, sites);
+                if functions
+                    .iter()
+                    .any(|function| !sites[*function].is_library)
+                {
+                    self.users_lines
+                        .insert(id, code.named_line(addresses, sites));
+                }
                 self.frames.insert(id, functions);
                 line
             }
@@ -300,6 +309,15 @@ impl Definitions {
     pub fn functions_at(&self, id: SiteId) -> &[SiteRef] {
         let alone = || std::slice::from_ref(&self.by_id.get(id.0 as usize).unwrap_or(&UNKNOWN).0);
         self.frames.get(&id).map_or_else(alone, AsRef::as_ref)
+    }
+
+    /// Returns the line that the user's innermost native function had reached on a stack, whose
+    /// frames come from the outermost.
+    pub fn users_line(&self, stack: &[SiteId]) -> Option<SiteRef> {
+        stack
+            .iter()
+            .rev()
+            .find_map(|id| self.users_lines.get(id).copied())
     }
 
     pub fn location(&self, origin: Option<SiteId>) -> SiteRef {

@@ -29,6 +29,7 @@ struct Stack {
     text: Arc<str>,
     functions: Arc<[SiteRef]>,
     leaf: SiteRef,
+    users_line: SiteRef,
 }
 
 #[derive(Default)]
@@ -56,6 +57,7 @@ impl Samples {
             text,
             functions,
             leaf,
+            users_line,
         } = self.stack(sample.frames, definitions, sites);
         Sample {
             tid: sample.tid,
@@ -65,7 +67,7 @@ impl Samples {
             weight_ns: sample.weight_ns.min(TIME_LIMIT as u64) as i64,
             on_cpu: sample.on_cpu,
             location: self.python_line(leaf, sample.line, sites),
-            user_location: SiteRef::UNKNOWN,
+            user_location: users_line,
         }
     }
 
@@ -84,6 +86,7 @@ impl Samples {
             text,
             functions,
             leaf: definitions.location(ids.last().copied()),
+            users_line: definitions.users_line(&ids).unwrap_or(SiteRef::UNKNOWN),
         };
         self.remembered_bytes += size_of::<Stack>() + stack.text.len() + 8 * stack.functions.len();
         if self.remembered_bytes > MAX_REMEMBERED_BYTES {

@@ -47,11 +47,16 @@ impl Adviser<'_> {
         let nodes = loading
             .as_ref()
             .map_or(&verdict.sums.nodes, |loading| &loading.nodes);
-        let place_cause = match (verdict.cause, verdict.topic.cause) {
-            (Cause::Imbalance, Cause::HostBusy) => Cause::Imbalance,
-            (_, cause) => cause,
-        };
-        let Some(mut spot) = Spot::of(self.model(), self.topics, nodes, place_cause)? else {
+        // Of work that is uneven or rare, the call is to change, and not what lies within it.
+        let descends = verdict.cause != Cause::Imbalance && !verdict.is_rare();
+        let Some(mut spot) = Spot::of(
+            self.model(),
+            self.topics,
+            nodes,
+            verdict.topic.cause,
+            descends,
+        )?
+        else {
             return Ok(None);
         };
         let slow_steps = self.slow_steps(verdict);
@@ -116,7 +121,12 @@ impl Adviser<'_> {
         let is_users = |node| self.model().tree[node].context.is_under_users_function;
         // Threads that only pass batches on, or wait for the workers' sockets, are no workers.
         let has_users_code = nodes().any(|(node, _)| is_users(*node));
-        let nodes = || nodes().filter(move |(node, _)| is_users(**node) || !has_users_code);
+        let is_working = |node| self.model().tree[node].context.wait.is_none();
+        let nodes = || {
+            nodes().filter(move |(node, _)| {
+                is_users(**node) || (!has_users_code && is_working(**node))
+            })
+        };
         let owner = heaviest(nodes().map(|(node, time_ns)| (self.topics.owner(*node), *time_ns)))?;
         let mut owned = Nodes::default();
         let mut workers = BTreeMap::<ThreadId, i64>::new();
@@ -186,6 +196,7 @@ impl Adviser<'_> {
         let elsewhere = self.elsewhere(sums);
         Ok(match verdict.cause {
             Cause::DataLoading => format!("Loading takes {time}, and nothing runs beside it."),
+            Cause::HostBusy if verdict.is_rare() => format!("It takes {time}{elsewhere}."),
             Cause::HostBusy if verdict.is_gain_known => {
                 format!("It takes {time}{elsewhere}. The gain is for removing all of that.")
             }
@@ -198,6 +209,7 @@ impl Adviser<'_> {
             Cause::LaunchBound => self.of_launches(&time),
             Cause::Compilation => self.of_compilations(&time, spot),
             Cause::Checkpointing => format!("Saving takes {time}."),
+            Cause::Evaluation => format!("Evaluating takes {time}."),
             Cause::Allocation => format!("{name} takes {time}."),
             Cause::GarbageCollection => format!("Collections stop the program for {time}."),
             Cause::WaitingForGil => {
@@ -260,6 +272,7 @@ impl Adviser<'_> {
             _ if self.blocks_event_loop(verdict) => "It blocks the event loop, so every other request waits too. Await an asynchronous form of the call, or run it with asyncio.to_thread.",
             Cause::HostBusy if !verdict.is_gain_known => "`lanescope predict` tells what a given speed-up would gain.",
             Cause::HostBusy => "Cache or vectorise it, do it less often, or do it beside the other work.",
+            Cause::Imbalance if verdict.is_serial => "The gain is for taking that off the path, as a background thread would. Sharing it out gains less.",
             Cause::Waiting => "Record that too, to see where its time goes.",
             Cause::ExposedCopy if is_pageable => "Pin the memory once, as with pin_memory=True, and to gain more copy on a stream of its own.",
             Cause::ExposedCopy => "Copy the next data on a stream of its own while the device computes, or keep it on the device.",

@@ -97,6 +97,7 @@ impl Ledger {
                 .is_some_and(|thread| awaited.recorded.contains(&thread));
             let is_idle = !walk.is_programs(entry.thread) && entry.awaited.is_none();
             if context.cause() == Cause::Waiting
+                && !context.is_framework
                 && !entry.activity.own.is_launching
                 && !walk.serves_requests
                 && (is_explained || is_idle)
@@ -119,8 +120,8 @@ impl Ledger {
         }
         for ((process, node), ops) in &profile.ops {
             let topic = topics.of_op(*node);
-            // The host's time within a checkpoint or a compilation already covers that of its ops.
-            if !matches!(topic.cause, Cause::Checkpointing | Cause::Compilation) {
+            // The host's time within such a purpose already covers that of its ops.
+            if !topic.cause.owns_its_ops() {
                 let sums = ledger.topics.entry(topic).or_default();
                 let rank = ranks.get(process).copied().unwrap_or(0);
                 sums.add(rank, *node, Phase::Usual, ops.time_ns);

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::io;
 
+use lanescope_knowledge::role::Role;
 use lanescope_model::SpanKind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -48,13 +49,14 @@ impl Spot {
         topics: &Topics,
         nodes: &Nodes,
         cause: Cause,
+        descends: bool,
     ) -> io::Result<Option<Self>> {
         let tree = &model.tree;
         let all = || nodes.iter().map(|(node, time_ns)| (*node, *time_ns));
         let Some(heaviest_node) = heaviest(all()) else {
             return Ok(None);
         };
-        let is_users = |node: &NodeId| tree[*node].frame.is_users_function();
+        let is_users = |node: &NodeId| tree[*node].frame.is_users_named_function();
         let has_cause = |node: &NodeId| {
             tree[*node]
                 .context
@@ -79,7 +81,8 @@ impl Spot {
         };
         let feature = || by_stack(&|node| tree.stack(node).take_while(has_cause).last());
         let node = match cause {
-            Cause::HostBusy | Cause::LaunchBound | Cause::ExposedCopy | Cause::DeviceWork => None,
+            Cause::HostBusy if descends => None,
+            Cause::LaunchBound | Cause::ExposedCopy | Cause::DeviceWork => None,
             // A tracing compiler calls the function that it compiles.
             Cause::Compilation => by_stack(&|node| {
                 tree.stack(node)
@@ -88,9 +91,11 @@ impl Spot {
                     .last()
             })
             .or_else(feature),
-            Cause::Checkpointing | Cause::WaitingForRank | Cause::Allocation | Cause::StartUp => {
-                feature()
-            }
+            Cause::Checkpointing
+            | Cause::Evaluation
+            | Cause::WaitingForRank
+            | Cause::Allocation
+            | Cause::StartUp => feature(),
             Cause::DataLoading => {
                 let is_loading = |node: &NodeId| has_cause(node) || !has_cause(&heaviest_node);
                 by_stack(&|node| tree.stack(node).take_while(is_loading).find(is_users))
@@ -146,10 +151,10 @@ fn waiter_of(model: &Model, owner: NodeId) -> NodeId {
     let tree = &model.tree;
     let caller = tree[owner].parent;
     let frame = &tree[owner].frame;
-    let is_callers = !frame.is_users_function()
+    let is_callers = !frame.is_users_named_function()
         && !caller.is_root()
         && match frame.kind {
-            Kind::Wait(_) | Kind::Span(SpanKind::Api) => true,
+            Kind::Wait(_) | Kind::Span(SpanKind::Api) | Kind::Sampled => true,
             Kind::Span(SpanKind::Marker) => false,
             _ => tree[caller].frame.is_users_function() && tree[caller].depth > 1,
         };
@@ -168,16 +173,34 @@ fn line_at(model: &Model, node: NodeId) -> Option<Line> {
     })
 }
 
+/// Whether a node is the user's call into a compiled library. A template from a header is none.
+fn is_entry(model: &Model, node: NodeId) -> bool {
+    let own = &model.tree[node];
+    let has_source = own
+        .frame
+        .definition
+        .is_some_and(|line| line.number().is_some());
+    !has_source && model.tree[own.parent].frame.is_users_function()
+}
+
 /// Descends to the function, marker, operator or op that has the least time of those that still
 /// hold most of it. A wrapper that is entered at many depths has the time of its outermost call.
 fn holder_of(model: &Model, nodes: &Nodes) -> Option<NodeId> {
     let tree = &model.tree;
     let can_hold = |node: &NodeId| {
-        let is_call = matches!(
-            tree[*node].frame.kind,
-            Kind::Wait(_) | Kind::Span(SpanKind::Api)
-        );
-        !is_call || tree[*node].depth == 1
+        let own = &tree[*node];
+        let caller = &tree[own.parent];
+        match own.frame.kind {
+            Kind::Wait(_) | Kind::Span(SpanKind::Api) => own.depth == 1,
+            _ if own.frame.role == Role::Anonymous => !caller.frame.is_users_function(),
+            // The inside of a compiled library is nothing that its user can change.
+            Kind::Sampled => {
+                own.frame.is_users_function()
+                    || !own.context.is_under_users_function
+                    || is_entry(model, *node)
+            }
+            _ => true,
+        }
     };
     // Each function has its time, and the least depth at which it is found.
     let mut totals = FxHashMap::<Function, (i64, Reverse<u16>)>::default();

@@ -113,6 +113,7 @@ impl Profile {
             if let Some(awaited) = entry.awaited
                 && context.wait == Some(Cause::Waiting)
                 && !entry.activity.own.is_launching
+                && !context.is_framework
                 && matches!(context.cause(), Cause::Waiting | Cause::DataLoading)
             {
                 let key = (awaited, context.cause() == Cause::DataLoading);

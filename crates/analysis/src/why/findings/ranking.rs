@@ -9,7 +9,7 @@ use super::Background;
 use super::candidates::{Candidate, Candidates, Ledger, Sums, columns};
 use super::imbalance::Job;
 use super::profile::Profile;
-use super::topics::{NEARLY_ALL, Topic};
+use super::topics::Topic;
 use crate::why::cause::Cause;
 use crate::why::process::tree::{Kind, NodeId};
 use crate::why::program::walk::Walk;
@@ -21,11 +21,15 @@ const MIN_GAIN: f64 = 0.02;
 /// Work with no gain of its own is shown from this share.
 const MIN_SHARE_OF_WORK: f64 = 0.1;
 /// A share of the time that may not be gainable ranks as this part of one that is.
-const WEIGHT_OF_WORK: f64 = 0.15;
+const WEIGHT_OF_WORK: f64 = 0.2;
 /// Python code stands out if it takes this many times as long as anything else.
 const STANDS_OUT: f64 = 1.8;
 /// An imbalance of this share is what to mend in a function, rather than its speed.
 const MIN_IMBALANCE: f64 = 0.08;
+/// A busy machine makes any program wait for a core, and any rank late, by up to this share.
+const MACHINE_NOISE: f64 = 0.12;
+/// A function with this share of all threads' time is the program's work, however they wait.
+const ALL_WORK: f64 = 0.93;
 const MAX_FINDINGS: usize = 8;
 
 /// All that has been measured of the program.
@@ -51,6 +55,8 @@ pub struct Verdict<'a> {
     pub is_gain_known: bool,
     /// For an imbalance, the number of those that share the work.
     pub workers: usize,
+    /// Whether the imbalance is work that one rank does alone.
+    pub is_serial: bool,
 }
 
 impl Verdict<'_> {
@@ -100,8 +106,16 @@ pub fn rank<'a>(facts: &'a Facts, candidates: &'a Candidates, jobs: &[Job]) -> V
         verdicts[index].is_gain_known = facts.is_gain_known(&verdicts[index], &verdicts);
     }
     verdicts.retain(|verdict| match verdict.is_gain_known {
+        true if verdict.cause == Cause::WaitingForCore => verdict.gain >= MACHINE_NOISE,
         true => verdict.gain >= MIN_GAIN || (verdict.is_rare() && verdict.gain > 0.0),
-        false => verdict.gain >= MIN_SHARE_OF_WORK || verdict.cause == Cause::DeviceWork,
+        false if verdict.cause == Cause::DeviceWork => true,
+        // Each of two threads that keep pace would gain nothing alone, and yet they are the limit.
+        false
+            if verdict.cause == Cause::HostBusy && verdict.time_ns > facts.profile.whole_ns / 2 =>
+        {
+            true
+        }
+        false => verdict.gain >= MIN_SHARE_OF_WORK,
     });
     verdicts.sort_by(|one, other| other.weight().total_cmp(&one.weight()));
     // The largest kernel is worth a word only where nothing else is, or the device is the limit.
@@ -172,6 +186,7 @@ impl<'a> Facts<'a> {
             other_gain,
             is_gain_known: true,
             workers: 0,
+            is_serial: false,
         }
     }
 
@@ -192,35 +207,73 @@ impl<'a> Facts<'a> {
             let (topic, sums) = self.most_uneven_topic()?;
             (topic, sums, 1.0)
         };
-        let gain = (lost_ns as f64 / self.outcome.recorded_ns.max(1.0)).min(limit);
+        let even_gain = (lost_ns as f64 / self.outcome.recorded_ns.max(1.0)).min(limit);
+        let is_of_ranks = job.owner.is_none();
+        if is_of_ranks
+            && even_gain < MACHINE_NOISE
+            && self.profile.kernel_wait_ns == 0
+            && self.excess_ns(sums) < lost_ns / 2
+        {
+            return None;
+        }
+        let is_serial = is_of_ranks
+            && topic.cause == Cause::HostBusy
+            && sums.threads.len() == 1
+            && self.excess_ns(sums) >= lost_ns / 2;
+        let removed = verdicts
+            .iter()
+            .find(|verdict| is_serial && verdict.topic == topic);
         Some(Verdict {
             cause: Cause::Imbalance,
             topic,
             sums,
             candidate: None,
             time_ns: lost_ns,
-            gain,
-            other_gain: gain * 0.7,
+            gain: removed.map_or(even_gain, |removed| removed.gain),
+            other_gain: if removed.is_some() {
+                even_gain
+            } else {
+                even_gain * 0.7
+            },
             is_gain_known: true,
             workers,
+            is_serial: removed.is_some(),
         })
+    }
+
+    /// Returns the time that the rank with the most of a topic has beyond the ranks' mean.
+    fn excess_ns(&self, sums: &Sums) -> i64 {
+        let ranks = self.walk.program.len();
+        let times = || sums.threads.range(..ranks).map(|(_, time_ns)| *time_ns);
+        times().max().unwrap_or(0) - times().sum::<i64>() / ranks as i64
     }
 
     /// Finds the work of which some rank has the most beyond the mean.
     fn most_uneven_topic(&self) -> Option<(Topic, &'a Sums)> {
-        let ranks = self.walk.program.len();
         let work = self.ledger.topics.iter().filter(|(topic, _)| {
             !matches!(
                 topic.cause,
-                Cause::WaitingForRank | Cause::BlockingSync | Cause::StartUp | Cause::Waiting
+                Cause::WaitingForRank
+                    | Cause::BlockingSync
+                    | Cause::StartUp
+                    | Cause::Waiting
+                    | Cause::WaitingForCore
             )
         });
-        let excess_ns = |sums: &Sums| {
-            let times = || sums.threads.range(..ranks).map(|(_, time_ns)| *time_ns);
-            times().max().unwrap_or(0) - times().sum::<i64>() / ranks as i64
-        };
-        work.max_by_key(|(_, sums)| excess_ns(sums))
+        work.max_by_key(|(topic, sums)| (topic.cause != Cause::Unknown, self.excess_ns(sums)))
             .map(|(topic, sums)| (*topic, sums))
+    }
+
+    /// Whether a function is all that the program's threads do, once they have started and can run.
+    fn is_all_work(&self, verdict: &Verdict) -> bool {
+        let topics = self.ledger.topics.iter().filter(|(topic, _)| {
+            !matches!(
+                topic.cause,
+                Cause::StartUp | Cause::Unknown | Cause::WaitingForCore | Cause::WaitingForGil
+            )
+        });
+        let all_ns: f64 = topics.map(|(_, sums)| sums.time_ns as f64).sum();
+        verdict.time_ns as f64 >= ALL_WORK * all_ns
     }
 
     fn is_gain_known(&self, verdict: &Verdict, all: &[Verdict]) -> bool {
@@ -255,15 +308,16 @@ impl<'a> Facts<'a> {
                     other.gain >= MIN_SHARE_OF_WORK && other.sums.share_where(is_framework) > 0.5
                 });
                 let stands_out = others()
-                    .filter(|other| !matches!(other.cause, Cause::StartUp | Cause::Unknown))
+                    .filter(|other| {
+                        !matches!(
+                            other.cause,
+                            Cause::StartUp | Cause::Unknown | Cause::WaitingForCore
+                        )
+                    })
                     .all(|other| verdict.gain >= STANDS_OUT * other.gain);
-                let set_aside: f64 = others()
-                    .filter(|other| other.cause == Cause::StartUp)
-                    .map(|other| other.gain)
-                    .sum();
                 runs_model
                     || (stands_out
-                        && verdict.gain < NEARLY_ALL * (1.0 - set_aside)
+                        && !self.is_all_work(verdict)
                         && verdict.sums.share_where(is_python) > 0.5)
             }
             _ => true,

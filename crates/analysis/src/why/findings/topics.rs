@@ -17,7 +17,7 @@ use crate::why::program::walk::{Activity, Doing};
 use crate::why::program::{Model, Track};
 
 /// A frame that holds this share of the program's time is the program, and no part of it.
-pub const NEARLY_ALL: f64 = 0.97;
+const NEARLY_ALL: f64 = 0.97;
 /// Where none of the code is the user's, a frame with this share is scaffolding already.
 const MOST: f64 = 0.6;
 /// A line is there for its I/O if it waits for that for one part in this many of its time.
@@ -114,7 +114,7 @@ impl<'a> Topics<'a> {
                 break;
             }
             outermost = outer;
-            if tree[outer].frame.is_users_function() {
+            if tree[outer].frame.is_users_named_function() {
                 break;
             }
         }
@@ -125,7 +125,7 @@ impl<'a> Topics<'a> {
         let frame = &self.model.tree[self.owning_node(node)].frame;
         Owner {
             function: frame.function(),
-            line: frame.line.filter(|_| !frame.is_users_function()),
+            line: frame.line.filter(|_| !frame.is_users_named_function()),
         }
     }
 
@@ -151,6 +151,8 @@ impl<'a> Topics<'a> {
         let io = context.users_line.and_then(|line| self.io_lines.get(&line));
         match (context.cause(), io) {
             _ if is_launching => Cause::LaunchBound,
+            // The framework's own threads are at work on its pass.
+            (Cause::Waiting, _) if context.is_framework => Cause::HostBusy,
             (Cause::HostBusy, Some(io)) => *io,
             (Cause::BlockingSync, _) if !self.has_device => Cause::Unknown,
             (cause, _) => cause,
@@ -165,7 +167,11 @@ impl<'a> Topics<'a> {
             self.cause(behind.node, behind.is_launching) == Cause::HostBusy
                 && self.model.tree[behind.node].context.is_under_users_function
         };
+        let is_waiting = self.model.tree[own.node].context.cause() == Cause::Waiting;
         let shown = match own_cause {
+            Cause::HostBusy if is_waiting => {
+                behind.filter(|behind| self.cause(behind.node, false) == Cause::WaitingForRank)
+            }
             Cause::Waiting | Cause::Lock | Cause::WaitingForGil => behind,
             Cause::Network => behind.filter(is_users_work),
             _ => None,
@@ -193,7 +199,7 @@ impl<'a> Topics<'a> {
         };
         let purpose = self.model.tree[node].context.cause();
         let (cause, owner) = match frame.kind {
-            _ if matches!(purpose, Cause::Checkpointing | Cause::Compilation) => (purpose, None),
+            _ if purpose.owns_its_ops() => (purpose, None),
             Kind::Op(OpClass::Communication) => (Cause::WaitingForRank, None),
             Kind::Op(OpClass::Copy { .. }) => (Cause::ExposedCopy, Some(own)),
             _ => (Cause::DeviceWork, Some(own)),

@@ -8,7 +8,7 @@ use lanescope_knowledge::api::Api;
 use lanescope_knowledge::role::{Role, StepSource};
 use lanescope_model::{
     Batch, Detail, DeviceOp, Edge, EdgeKind, Holder, OpKind, Party, Pause, Process, SiteCache,
-    SiteRef, Sites, Span, SpanKind, ThreadWait,
+    SiteRef, Sites, Span, SpanKind, ThreadWait, WaitKind,
 };
 use lanescope_spill::{Keyed, Sorter};
 use rustc_hash::FxHashSet;
@@ -225,7 +225,7 @@ impl Gathered {
                 self.add_span(span, Kind::Span(span.kind), role, sites)?;
             } else if (span.start_ns ^ span.end_ns) >> BRIEF_PERIOD_BITS != 0
                 && matches!(span.kind, SpanKind::Python | SpanKind::Native)
-                && role == Role::Plain
+                && matches!(role, Role::Plain | Role::Anonymous)
             {
                 self.add_span(span, Kind::Brief, role, sites)?;
             }
@@ -237,7 +237,7 @@ impl Gathered {
         for sample in &batch.samples {
             self.samples.add(sample, sites, &mut self.places)?;
             if sample.on_cpu {
-                self.add_line(sample.tid, sample.time_ns, sample.location, sites)?;
+                self.add_line(sample.tid, sample.time_ns, sample.user_location, sites)?;
             }
         }
         for sample in &batch.line_samples {
@@ -360,6 +360,24 @@ impl Gathered {
         if self.tasks.keep_if_poll(wait, span, sites)? {
             return Ok(());
         }
+        // A sample may be long past, but the wait itself knows the function that made it.
+        if let Some(line) = frame
+            .line
+            .filter(|line| line.is_users() && wait.kind != WaitKind::Core)
+            && !self.threads_with_calls.contains(&wait.tid)
+        {
+            let caller = Frame {
+                kind: Kind::Sampled,
+                definition: Some(line.without_number()),
+                ..Frame::named(self.places.function(&sites[wait.location]))
+            };
+            self.samples.add_known(HostSpan {
+                depth: span.depth - 1,
+                frame: caller,
+                holder: None,
+                ..span
+            })?;
+        }
         self.host.spans.push(span)
     }
 
@@ -370,7 +388,7 @@ impl Gathered {
         self.host.moments.push(Moment::Line {
             time_ns,
             tid,
-            function: self.places.name(&sites[site].name),
+            function: self.places.function(&sites[site]),
             line,
         })
     }

@@ -153,6 +153,14 @@ impl Places {
         })
     }
 
+    /// Numbers the name of a function, without the types that C++ and Rust put in theirs.
+    pub fn function(&mut self, site: &Site) -> Name {
+        match site.symbol {
+            Some(_) => self.name(&lanescope_symbols::shorten(&site.name)),
+            None => self.name(&site.name),
+        }
+    }
+
     /// Keeps the memory bounded. Call it after each batch.
     pub fn flush(&mut self) -> io::Result<()> {
         if self.remembered_bytes > MAX_BYTES {

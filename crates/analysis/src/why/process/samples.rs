@@ -26,7 +26,7 @@ impl SampledStacks {
         let frames = sample.functions.iter().filter_map(|site| {
             self.frames.get(sites, *site, |site| {
                 (&*site.name != INHERITED_FRAME).then(|| Frame {
-                    name: places.name(&site.name),
+                    name: places.function(site),
                     kind: Kind::Sampled,
                     role: role::of_sampled(
                         &site.name,
@@ -83,6 +83,11 @@ impl SampledStacks {
             span.end_ns = span.end_ns.max(sample.time_ns);
         }
         Ok(())
+    }
+
+    /// Adds a function that is known to have been on the stack, although no sample shows it.
+    pub fn add_known(&mut self, span: HostSpan) -> io::Result<()> {
+        self.closed.push(span)
     }
 
     pub fn finish(self, mut take: impl FnMut(HostSpan) -> io::Result<()>) -> io::Result<()> {

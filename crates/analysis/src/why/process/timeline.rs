@@ -236,6 +236,7 @@ impl Timeline {
             Kind::Wait(_) => is_set_aside || outer.context.wait == Some(Cause::BlockingSync),
             Kind::Span(SpanKind::Api) => false,
             _ if is_set_aside && !frame.is_users_function() => true,
+            Kind::Sampled => outer.frame.name == frame.name,
             _ => frame.is_function() && outer.frame.function() == frame.function(),
         };
         if tells_nothing {
@@ -258,7 +259,9 @@ impl Timeline {
             };
             let node = match (is_admitted, frame.kind, frame.role) {
                 (true, ..) => self.tree.child(parent, frame),
-                (_, Kind::Span(_) | Kind::Sampled | Kind::Brief, Role::Plain) => parent,
+                (_, Kind::Span(_) | Kind::Sampled | Kind::Brief, Role::Plain | Role::Anonymous) => {
+                    parent
+                }
                 _ => self.tree.child(parent, &further),
             };
             self.visits.resize(self.tree.len(), Visits::default());

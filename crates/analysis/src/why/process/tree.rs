@@ -90,7 +90,15 @@ impl Frame {
     pub fn is_users_function(&self) -> bool {
         self.is_function()
             && self.definition.is_some_and(Line::is_users)
-            && matches!(self.role, Role::Plain | Role::Step(_) | Role::Request)
+            && matches!(
+                self.role,
+                Role::Plain | Role::Step(_) | Role::Request | Role::Anonymous
+            )
+    }
+
+    /// Whether it is a function that the user would know by its name.
+    pub fn is_users_named_function(&self) -> bool {
+        self.is_users_function() && self.role != Role::Anonymous
     }
 
     pub fn place_key(&self) -> PlaceKey {

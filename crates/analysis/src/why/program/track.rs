@@ -224,7 +224,7 @@ fn shown_nodes(timeline: &Timeline, whole_ns: i64) -> Vec<NodeId> {
     for id in tree.ids() {
         let node = &tree[id];
         let matters = id.is_root()
-            || node.frame.role != Role::Plain
+            || !matches!(node.frame.role, Role::Plain | Role::Anonymous)
             || matches!(node.frame.kind, Kind::Wait(_))
             || totals[&node.frame.function()] >= whole_ns / NEGLIGIBLE_PARTS;
         shown.push(if matters {

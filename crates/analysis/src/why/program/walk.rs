@@ -2,7 +2,7 @@
 //! goes to.
 //!
 //! A thread that waits for the GIL, a lock or a reply spends that time on whatever the holder is
-//! doing. So does one that waits for a thread that the trace does not name, for which the threads at work
+//! doing. So does one that waits for a framework's own threads, or for a thread that the trace does not name, for which the threads at work
 //! stand in. The walk *follows* these waits. Other waits depend on one moment, when their holder
 //! ends them, and are left to the listener.
 
@@ -363,7 +363,9 @@ impl<'a> Walk<'a> {
         };
         match thread.holder {
             _ if self.serves_requests && thread.request == Phase::SetAside => false,
-            Some(_) if cause == Cause::Waiting => self.serves_requests,
+            Some(_) if cause == Cause::Waiting => {
+                self.serves_requests || self.model.tree[thread.node].context.is_framework
+            }
             Some(_) => cause.is_contention() || cause == Cause::Network,
             None if self.serves_requests => false,
             None => {
@@ -378,10 +380,14 @@ impl<'a> Walk<'a> {
         let gap_ns = thread
             .next_launch_ns
             .saturating_sub(thread.free_to_launch_ns);
-        let can_launch = matches!(
-            node.context.cause(),
-            Cause::HostBusy | Cause::Unknown | Cause::Waiting
-        );
+        let can_launch = match node.context.cause() {
+            Cause::HostBusy | Cause::Unknown => true,
+            Cause::Waiting => !thread
+                .holder
+                .and_then(|holder| self.wait_of(holder))
+                .is_some_and(Cause::is_contention),
+            _ => false,
+        };
         let period_ns = match node.context.is_framework {
             true => MAX_FRAMEWORK_PERIOD_NS,
             false => MAX_LAUNCH_PERIOD_NS,

@@ -208,7 +208,7 @@ impl<'a, E: Edits> Replay<'a, E> {
         let holder = thread
             .holder
             .or(guess)
-            .filter(|holder| self.thread(*holder).has_run);
+            .filter(|holder| self.thread(*holder).has_run && !node.context.is_framework);
         let at_now = |thread: &Thread| Point {
             time_ns: now_ns,
             saved: thread.saved,
@@ -272,6 +272,7 @@ impl<E: Edits> Listener for Replay<'_, E> {
         }
         let context = &own.context;
         let depends = activity.behind.is_none()
+            && walk.threads[id].node == activity.own.node
             && !activity.own.is_launching
             && (matches!(context.wait, Some(Cause::Waiting | Cause::BlockingSync))
                 || context.cause() == Cause::WaitingForRank);
@@ -290,7 +291,7 @@ impl<E: Edits> Listener for Replay<'_, E> {
             return;
         }
         let leader = Self::leader_of(walk, id);
-        if walk.threads[id].node.is_root() && !walk.is_programs(id) {
+        if !self.thread(id).has_run && !walk.is_programs(id) {
             self.thread(id).saved = self.thread(leader).saved;
         }
         self.thread(id).has_run = true;
