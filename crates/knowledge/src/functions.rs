@@ -66,7 +66,7 @@ const OTHERS: &[KnownFunction] = &[
     plain(Import, "<frozen importlib._bootstrap>", &["_find_and_load"]),
     plain(Wait, "threading.py", &["wait", "join", "acquire", "_wait_for_tstate_lock"]),
     plain(Wait, "selectors.py", &["select"]),
-    plain(Wait, "socket.py", &["accept"]),
+    plain(WaitForProcess, "socket.py", &["accept"]),
     plain(Wait, "multiprocessing/synchronize.py", &["__enter__", "wait"]),
     plain(WaitForProcess, "subprocess.py", &["wait", "communicate"]),
     plain(WaitForProcess, "multiprocessing/connection.py", &["wait", "poll", "recv", "recv_bytes"]),

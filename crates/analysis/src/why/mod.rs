@@ -95,7 +95,7 @@ pub struct Finding {
     pub process: ProcessId,
     /// Its time in the steady steps, summed over threads.
     pub time_ns: i64,
-    /// The share of a step that hangs on it. It is given even where the gain cannot be told.
+    /// The share of a step that its time makes up, which may overlap other work.
     pub share_percent: f64,
     /// How much shorter the untraced program's mean steady step would be if the advice were
     /// followed, or its wall time where it has no steps. It is `None` where that cannot be told.

@@ -10,6 +10,7 @@ use super::candidates::Sums;
 use super::place::{Nodes, Spot, heaviest};
 use super::ranking::{Facts, Verdict};
 use super::topics::Topics;
+use crate::compilations::Compiled;
 use crate::why::cause::Cause;
 use crate::why::process::gather::OpClass;
 use crate::why::process::tree::Kind;
@@ -81,7 +82,7 @@ impl Adviser<'_> {
             path: spot.path,
             process: self.facts.walk.threads[thread].process,
             time_ns: verdict.time_ns,
-            share_percent: percent(verdict.gain),
+            share_percent: percent(self.share_of(verdict)),
             gain_percent: known(verdict.gain),
             gain_low_percent: known(low),
             gain_high_percent: known(high),
@@ -92,6 +93,24 @@ impl Adviser<'_> {
                 .collect::<Vec<_>>()
                 .join(" "),
         }))
+    }
+
+    /// Returns the share of the time that a verdict takes on a rank, or on all of its threads together.
+    fn share_of(&self, verdict: &Verdict) -> f64 {
+        let ranks = match verdict.cause {
+            Cause::Unknown => return verdict.gain,
+            Cause::Imbalance => 1,
+            _ => self.facts.walk.program.len(),
+        };
+        (verdict.time_ns as f64 / ranks as f64 / self.facts.outcome.recorded_ns.max(1.0)).min(1.0)
+    }
+
+    /// Returns the function that is compiled again and again, where the recording names it.
+    fn recompiled(&self) -> Option<&Compiled> {
+        let compiled = self.facts.background.compiled.iter();
+        compiled
+            .filter(|compiled| compiled.repeats > 0)
+            .max_by_key(|compiled| compiled.time_ns)
     }
 
     /// Words a sum of time as so much a step, or as it is where there are no steps.
@@ -265,6 +284,9 @@ impl Adviser<'_> {
                 files.push(model.places.text(definition.file())?);
             }
         }
+        let changing = self
+            .recompiled()
+            .and_then(|compiled| compiled.changing.as_ref());
         let is_pageable = verdict
             .candidate
             .is_some_and(|candidate| candidate.pinned_rate.is_some());
@@ -273,6 +295,8 @@ impl Adviser<'_> {
             Cause::HostBusy if !verdict.is_gain_known => "`lanescope predict` tells what a given speed-up would gain.",
             Cause::HostBusy => "Cache or vectorise it, do it less often, or do it beside the other work.",
             Cause::Imbalance if verdict.is_serial => "The gain is for taking that off the path, as a background thread would. Sharing it out gains less.",
+            Cause::Compilation if changing.is_some_and(|argument| argument.is_value) => "Pass it as an array or a tensor, and not as a static argument or a Python number.",
+            Cause::Compilation if self.recompiled().is_some() && changing.is_none() => "Define and compile it once, outside the loop, and pass what changes as an argument.",
             Cause::Waiting => "Record that too, to see where its time goes.",
             Cause::ExposedCopy if is_pageable => "Pin the memory once, as with pin_memory=True, and to gain more copy on a stream of its own.",
             Cause::ExposedCopy => "Copy the next data on a stream of its own while the device computes, or keep it on the device.",
@@ -356,11 +380,7 @@ impl Adviser<'_> {
 
     /// Also moves the finding to the function that is compiled, where the recording names it.
     fn of_compilations(&self, time: &str, spot: &mut Spot) -> String {
-        let compiled = self.facts.background.compiled.iter();
-        let Some(compiled) = compiled
-            .filter(|compiled| compiled.count > 1)
-            .max_by_key(|compiled| compiled.time_ns)
-        else {
+        let Some(compiled) = self.recompiled() else {
             return format!("Compiling takes {time}.");
         };
         if spot.place.name != compiled.name {

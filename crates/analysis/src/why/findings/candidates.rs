@@ -11,7 +11,7 @@ use crate::why::StepTimes;
 use crate::why::cause::Cause;
 use crate::why::process::gather::OpClass;
 use crate::why::process::tree::{Kind, NodeId};
-use crate::why::program::walk::{Activity, ThreadId, Walk};
+use crate::why::program::walk::{Activity, Doing, ThreadId, Walk};
 use crate::why::program::{Model, Phase};
 use crate::why::replay::{COLUMNS, Edits, Row};
 
@@ -153,6 +153,7 @@ impl Candidate<'_> {
 pub struct Candidates<'a> {
     pub list: Vec<Candidate<'a>>,
     topics: &'a Topics<'a>,
+    model: &'a Model,
 }
 
 /// Returns the columns of the replay that a candidate has.
@@ -165,7 +166,7 @@ impl<'a> Candidates<'a> {
         ledger: &'a Ledger,
         profile: &Profile,
         topics: &'a Topics,
-        model: &Model,
+        model: &'a Model,
         steps: Option<&StepTimes>,
         link_rate: f64,
     ) -> Self {
@@ -226,7 +227,11 @@ impl<'a> Candidates<'a> {
         for candidate in &mut list {
             candidate.strengths = strengths(candidate, profile.whole_ns);
         }
-        Self { list, topics }
+        Self {
+            list,
+            topics,
+            model,
+        }
     }
 
     fn add_to(&self, row: &mut Row, topic: Topic, share: f64, is_slow_step: bool) {
@@ -286,17 +291,21 @@ impl Edits for Candidates<'_> {
         for piece in self.topics.pieces(activity) {
             self.add_to(&mut row, piece.topic, piece.share, is_slow_step);
         }
-        // Whatever shortens the holder's work also shortens the wait for it.
-        let mut holders = Row::default();
-        let behind = activity.behind.map(|own| Activity { own, behind: None });
-        for piece in behind
-            .into_iter()
-            .flat_map(|behind| self.topics.pieces(behind))
-        {
-            self.add_to(&mut holders, piece.topic, piece.share, is_slow_step);
+        // Whatever shortens the holder's work also shortens the wait for it, and work that is gone
+        // needs no core.
+        let node = &self.model.tree[activity.own.node];
+        let interrupted = (node.context.wait == Some(Cause::WaitingForCore)).then_some(Doing {
+            node: node.parent,
+            ..activity.own
+        });
+        let mut implied = Row::default();
+        if let Some(own) = activity.behind.or(interrupted) {
+            for piece in self.topics.pieces(Activity { own, behind: None }) {
+                self.add_to(&mut implied, piece.topic, piece.share, is_slow_step);
+            }
         }
         Row(std::array::from_fn(|column| {
-            row.0[column].max(holders.0[column])
+            row.0[column].max(implied.0[column])
         }))
     }
 

@@ -101,11 +101,17 @@ impl Spot {
                 by_stack(&|node| tree.stack(node).take_while(is_loading).find(is_users))
                     .or_else(feature)
             }
-            _ => by_stack(&|node| Some(waiter_of(model, topics.owning_node(node)))),
+            _ => by_stack(&|node| {
+                let waiter = waiter_of(model, topics.owning_node(node));
+                (!matches!(tree[waiter].frame.kind, Kind::Wait(_))).then_some(waiter)
+            }),
         };
-        let node = node
-            .or_else(|| holder_of(model, nodes))
-            .unwrap_or(heaviest_node);
+        let node = match node {
+            Some(node) => node,
+            None => {
+                holder_of(model, nodes, topics.owning_node(heaviest_node))?.unwrap_or(heaviest_node)
+            }
+        };
 
         // The user's function that a compiler calls is not what sets the compiler off.
         let function = tree[node].frame.function();
@@ -154,7 +160,8 @@ fn waiter_of(model: &Model, owner: NodeId) -> NodeId {
     let is_callers = !frame.is_users_named_function()
         && !caller.is_root()
         && match frame.kind {
-            Kind::Wait(_) | Kind::Span(SpanKind::Api) | Kind::Sampled => true,
+            Kind::Wait(_) | Kind::Span(SpanKind::Api) => true,
+            Kind::Sampled => tree[caller].frame.is_users_function(),
             Kind::Span(SpanKind::Marker) => false,
             _ => tree[caller].frame.is_users_function() && tree[caller].depth > 1,
         };
@@ -184,8 +191,9 @@ fn is_entry(model: &Model, node: NodeId) -> bool {
 }
 
 /// Descends to the function, marker, operator or op that has the least time of those that still
-/// hold most of it. A wrapper that is entered at many depths has the time of its outermost call.
-fn holder_of(model: &Model, nodes: &Nodes) -> Option<NodeId> {
+/// hold most of it. A wrapper that is entered at many depths has the time of its outermost call. A
+/// library's private function gives way to the public one around it, down to the depth of `owner`.
+fn holder_of(model: &Model, nodes: &Nodes, owner: NodeId) -> io::Result<Option<NodeId>> {
     let tree = &model.tree;
     let can_hold = |node: &NodeId| {
         let own = &tree[*node];
@@ -217,14 +225,30 @@ fn holder_of(model: &Model, nodes: &Nodes) -> Option<NodeId> {
         }
     }
     let least_ns = HOLDS * nodes.values().map(|time_ns| *time_ns as f64).sum::<f64>();
-    let holders = totals
-        .into_iter()
-        .filter(|(_, (total_ns, _))| *total_ns as f64 >= least_ns);
-    let (holder, _) = holders.min_by_key(|(function, total)| (*total, *function))?;
-    heaviest(nodes.iter().filter_map(|(node, time_ns)| {
+    let mut holders: Vec<_> = totals.into_iter().collect();
+    holders.retain(|(_, (total_ns, _))| *total_ns as f64 >= least_ns);
+    holders.sort_by_key(|(function, total)| (*total, *function));
+    let mut holder = holders.first().map(|(function, _)| *function);
+    for (rank, ((name, definition), (_, Reverse(depth)))) in holders.into_iter().enumerate() {
+        let is_users = definition.is_some_and(Line::is_users);
+        if depth < tree[owner].depth || (is_users && rank == 0) {
+            break;
+        }
+        let text = model.places.text(name)?;
+        if !is_users
+            && !text
+                .rsplit('.')
+                .next()
+                .is_some_and(|bare| bare.starts_with('_'))
+        {
+            holder = Some((name, definition));
+            break;
+        }
+    }
+    Ok(heaviest(nodes.iter().filter_map(|(node, time_ns)| {
         let calls = tree
             .stack(*node)
-            .filter(|outer| tree[*outer].frame.function() == holder);
+            .filter(|outer| Some(tree[*outer].frame.function()) == holder);
         Some((calls.last()?, *time_ns))
-    }))
+    })))
 }

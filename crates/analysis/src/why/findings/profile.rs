@@ -63,7 +63,8 @@ impl Listener for Profile {
                 self.slow_ns = self.slow_ns.saturating_add(stretch.time_ns);
             }
         }
-        if walk.is_programs(thread) || !stretch.activity.own.node.is_root() {
+        let is_idle = stretch.activity.own.node.is_root() || walk.awaits_program(stretch.thread);
+        if walk.is_programs(thread) || !is_idle {
             let entry = Entry {
                 thread,
                 activity: stretch.activity,

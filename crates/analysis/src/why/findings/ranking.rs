@@ -308,13 +308,14 @@ impl<'a> Facts<'a> {
                     other.gain >= MIN_SHARE_OF_WORK && other.sums.share_where(is_framework) > 0.5
                 });
                 let stands_out = others()
-                    .filter(|other| {
-                        !matches!(
-                            other.cause,
-                            Cause::StartUp | Cause::Unknown | Cause::WaitingForCore
-                        )
+                    .filter(|other| match other.cause {
+                        Cause::WaitingForCore => other.gain >= 2.0 * MACHINE_NOISE,
+                        cause => !matches!(cause, Cause::StartUp | Cause::Unknown),
                     })
-                    .all(|other| verdict.gain >= STANDS_OUT * other.gain);
+                    .all(|other| {
+                        other.cause != Cause::WaitingForCore
+                            && verdict.gain >= STANDS_OUT * other.gain
+                    });
                 runs_model
                     || (stands_out
                         && !self.is_all_work(verdict)

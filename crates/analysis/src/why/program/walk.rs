@@ -231,6 +231,17 @@ impl<'a> Walk<'a> {
         self.model.tree[self.threads[thread].node].context.wait
     }
 
+    /// Whether a thread that serves the program is waiting for the program's next message.
+    pub fn awaits_program(&self, id: ThreadId) -> bool {
+        let is_for_program = self.threads[id]
+            .holder
+            .is_some_and(|holder| self.is_programs(holder));
+        is_for_program
+            && !self.is_programs(id)
+            && !self.serves_requests
+            && self.wait_of(id) == Some(Cause::Network)
+    }
+
     fn id_of(&mut self, process: ProcessId, tid: u32) -> ThreadId {
         *self.ids.entry((process, tid)).or_insert_with(|| {
             self.threads.push(Thread {
@@ -366,7 +377,9 @@ impl<'a> Walk<'a> {
             Some(_) if cause == Cause::Waiting => {
                 self.serves_requests || self.model.tree[thread.node].context.is_framework
             }
-            Some(_) => cause.is_contention() || cause == Cause::Network,
+            Some(_) => {
+                cause.is_contention() || (cause == Cause::Network && !self.awaits_program(id))
+            }
             None if self.serves_requests => false,
             None => {
                 cause == Cause::WaitingForGil || (cause == Cause::Waiting && self.is_programs(id))

@@ -275,7 +275,8 @@ impl<E: Edits> Listener for Replay<'_, E> {
             && walk.threads[id].node == activity.own.node
             && !activity.own.is_launching
             && (matches!(context.wait, Some(Cause::Waiting | Cause::BlockingSync))
-                || context.cause() == Cause::WaitingForRank);
+                || context.cause() == Cause::WaitingForRank
+                || walk.awaits_program(id));
         let thread = self.thread(id);
         if depends {
             thread.ready = Some(thread.point(walk.now_ns - time_ns));
