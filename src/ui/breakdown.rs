@@ -133,10 +133,11 @@ struct TimeColumn {
 }
 
 #[rustfmt::skip]
-const TIME_COLUMNS: [TimeColumn; 5] = [
+const TIME_COLUMNS: [TimeColumn; 6] = [
     TimeColumn { heading: "time", of: |row| row.step.and(Some(row.time_ns)) },
     TimeColumn { heading: "working", of: |row| Some(row.working_ns) },
     TimeColumn { heading: "waiting", of: |row| Some(row.waiting_ns) },
+    TimeColumn { heading: "ready", of: |row| Some(row.ready_ns).filter(|time_ns| *time_ns > 0) },
     TimeColumn { heading: "imports", of: |row| Some(row.import_ns).filter(|time_ns| *time_ns > 0) },
     TimeColumn { heading: "device", of: |row| row.device_ns },
 ];

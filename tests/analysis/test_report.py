@@ -97,6 +97,15 @@ def test_a_launcher_is_no_rank_and_a_barrier_is_no_work(record, mpi):
     assert early["top_wait"]["name"] == "MPI_Barrier" and early["waiting_ns"] > early["working_ns"]
 
 
+def test_waiting_for_the_gil_is_neither_work_nor_waiting(record):
+    burn = "def burn():\n    while time.thread_time() < 0.3: pass\n"
+    start = "for _ in range(2): threading.Thread(target=burn).start()"
+    rows = by(record(PYTHON, "-c", f"import threading, time\n{burn}{start}"), "thread")["rows"]
+    for row in rows[:2]:
+        assert row["top_function"]["name"] == "burn" and row["ready_ns"] > 10 * row["waiting_ns"]
+        assert row["ready_ns"] > row["working_ns"] / 4
+
+
 def test_a_pools_workers_are_compared_with_each_other(record, tmp_path):
     (tmp_path / "job.py").write_text(
         "import multiprocessing, time\n"

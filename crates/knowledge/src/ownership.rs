@@ -25,9 +25,10 @@ pub enum Owner {
 const PACKAGE_ROOTS: [&str; 2] = ["/site-packages/", "/dist-packages/"];
 /// A standard library's folder is one of these, followed by a version.
 const STANDARD_LIBRARY_STEMS: [&str; 2] = ["/lib/python", "/lib64/python"];
-/// `torch.compile` writes the code that it generates to a folder whose name begins so.
-const GENERATED_CODE_FOLDER: &str = "/torchinductor_";
-/// The variable that moves that generated code to another folder.
+/// The paths of code that PyTorch generates have one of these in them: the folder of
+/// `torch.compile`, and a module that `torch.distributed` makes as it is imported.
+const GENERATED_CODE: [&str; 2] = ["/torchinductor_", "_remote_module_non_scriptable"];
+/// The variable that moves the code of `torch.compile` to another folder.
 pub const GENERATED_CODE_VARIABLE: &str = "TORCHINDUCTOR_CACHE_DIR";
 /// Code with no file has a name in angle brackets. These are the names of what a person typed in.
 const TYPED_IN: [&str; 3] = ["<stdin", "<python-input", "<ipython-input"];
@@ -206,7 +207,7 @@ impl<'a> Command<'a> {
 
 fn is_installed_for_python(path: &[u8]) -> bool {
     library_root_len(path).is_some()
-        || memmem::find(path, GENERATED_CODE_FOLDER.as_bytes()).is_some()
+        || (GENERATED_CODE.iter()).any(|part| memmem::find(path, part.as_bytes()).is_some())
 }
 
 /// The part of `path` below the root of Python's installed packages or standard library, such as
@@ -268,6 +269,10 @@ mod tests {
                 Owner::Library,
             ),
             ("/tmp/torchinductor_ada/xy/cxy.py", Owner::Library),
+            (
+                "/tmp/tmp4k/_remote_module_non_scriptable.py",
+                Owner::Library,
+            ),
         ] {
             assert_eq!(
                 PythonSetup::default().owner_of(path.as_bytes()),

@@ -205,7 +205,11 @@ impl<'a> Collector<'a> {
                 let time_ns = pauses.recorded_ns(start_ns, end_ns);
                 let times = state.ledger.at(stretch, piece.tid, place);
                 if !piece.is_import || !self.sets_imports_apart() {
-                    times.waiting_ns += if piece.is_waiting() { time_ns } else { 0 };
+                    if piece.is_ready() {
+                        times.ready_ns += time_ns;
+                    } else if piece.is_waiting() {
+                        times.waiting_ns += time_ns;
+                    }
                 } else if !piece
                     .calls
                     .iter()
@@ -248,6 +252,7 @@ impl<'a> Collector<'a> {
                 time_ns: length_ns,
                 working_ns: balance.working_ns,
                 waiting_ns: balance.waiting_ns,
+                ready_ns: balance.ready_ns,
                 import_ns: balance.import_ns,
                 top_function: state.functions.describe(balance.top_function),
                 top_wait: state.functions.describe(balance.top_wait),
@@ -269,7 +274,7 @@ impl<'a> Collector<'a> {
                 self.rows.push(Row {
                     tid: Some(tid),
                     thread_name: state.thread_names.remove(&tid),
-                    time_ns: row.working_ns + row.waiting_ns + row.import_ns,
+                    time_ns: row.working_ns + row.waiting_ns + row.ready_ns + row.import_ns,
                     device_ns: device_times.get(&Some(tid)).copied(),
                     ..row
                 });

@@ -31,9 +31,10 @@ pub enum Place {
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Times {
-    /// All the time at the place. The other two are parts of it.
+    /// All the time at the place. The others are parts of it.
     pub all_ns: i64,
     pub waiting_ns: i64,
+    pub ready_ns: i64,
     pub import_ns: i64,
 }
 
@@ -41,11 +42,13 @@ impl Times {
     fn add(&mut self, other: Self) {
         self.all_ns = self.all_ns.saturating_add(other.all_ns);
         self.waiting_ns = self.waiting_ns.saturating_add(other.waiting_ns);
+        self.ready_ns = self.ready_ns.saturating_add(other.ready_ns);
         self.import_ns = self.import_ns.saturating_add(other.import_ns);
     }
 
     fn working_ns(self) -> i64 {
         (self.all_ns.saturating_sub(self.waiting_ns))
+            .saturating_sub(self.ready_ns)
             .saturating_sub(self.import_ns)
             .max(0)
     }
@@ -122,6 +125,7 @@ pub struct Sheet(BTreeMap<u32, FxHashMap<Place, Times>>);
 pub struct Balance {
     pub working_ns: i64,
     pub waiting_ns: i64,
+    pub ready_ns: i64,
     pub import_ns: i64,
     pub top_function: Option<(FunctionId, i64)>,
     pub top_wait: Option<(FunctionId, i64)>,
@@ -203,6 +207,7 @@ fn balance_of(
             }
         },
         waiting_ns: whole.waiting_ns,
+        ready_ns: whole.ready_ns,
         import_ns: whole.import_ns,
         top_function: None,
         top_wait: largest(waits),

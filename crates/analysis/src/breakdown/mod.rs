@@ -59,6 +59,8 @@ pub struct Row {
     /// The time in which the thread waited, be it by spinning. A rank's or a step's is that of its
     /// main thread.
     pub waiting_ns: i64,
+    /// The time in which that thread had work to do, but lacked a core or the GIL.
+    pub ready_ns: i64,
     pub import_ns: i64,
     /// The time in which devices ran its ops. A rank's or a thread's leaves out the kernels of
     /// collectives, which run for as long as they wait for other ranks.
@@ -196,6 +198,7 @@ impl Row {
         self.time_ns = self.time_ns.saturating_add(other.time_ns);
         self.working_ns = self.working_ns.saturating_add(other.working_ns);
         self.waiting_ns = self.waiting_ns.saturating_add(other.waiting_ns);
+        self.ready_ns = self.ready_ns.saturating_add(other.ready_ns);
         self.import_ns = self.import_ns.saturating_add(other.import_ns);
         self.device_ns = (self.device_ns.into_iter())
             .chain(other.device_ns)

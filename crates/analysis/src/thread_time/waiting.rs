@@ -76,6 +76,13 @@ pub struct Piece<'a> {
 }
 
 impl Piece<'_> {
+    /// Whether the thread had work to do, and waited only for a core or the GIL.
+    pub fn is_ready(&self) -> bool {
+        let kind = self.blocked.map(|blocked| blocked.kind);
+        matches!(kind, Some(WaitKind::Core | WaitKind::Gil))
+            && !(self.is_idle || self.is_synchronizing)
+    }
+
     pub fn is_waiting(&self) -> bool {
         self.is_idle || self.is_synchronizing || self.blocked.is_some() || self.is_off_cpu
     }
