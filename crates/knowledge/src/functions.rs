@@ -71,6 +71,7 @@ const OTHERS: &[KnownFunction] = &[
     plain(WaitForProcess, "subprocess.py", &["wait", "communicate"]),
     plain(WaitForProcess, "multiprocessing/connection.py", &["wait", "poll", "recv", "recv_bytes"]),
     plain(WaitForProcess, "multiprocessing/process.py", &["join"]),
+    plain(WaitForProcess, "torch/distributed/elastic/agent/server/api.py", &["_invoke_run"]),
     plain(WaitForProcess, "joblib/parallel.py", &["_retrieve"]),
 
     plain(Compilation, "jax/_src/interpreters/partial_eval.py", &["trace_to_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nocache"]),
