@@ -89,8 +89,12 @@ pub fn shorten(name: &str) -> String {
         false
     });
     let outermost: String = outermost.collect();
+    // A name such as `copy HtoD (pageable)` ends in a remark, and not in parameters.
+    let has_remark = name
+        .split_once(" (")
+        .is_some_and(|(before, _)| !before.contains(['<', '(']));
     match outermost.split_whitespace().next_back() {
-        Some(last) if name.ends_with(')') && !name.contains(" (") || name.starts_with("void ") => {
+        Some(last) if name.ends_with(')') && !has_remark || name.starts_with("void ") => {
             last.into()
         }
         _ => name,
@@ -119,6 +123,12 @@ mod tests {
         for name in ["f", "triton_poi_fused_0", "_Znot"] {
             assert_eq!(demangle(name), name);
         }
+    }
+
+    #[test]
+    fn casts_among_template_arguments_are_no_remark() {
+        assert_eq!(shorten("draw(engine<long, (long)32>&)"), "draw");
+        assert_eq!(shorten("copy HtoD (pageable)"), "copy HtoD (pageable)");
     }
 
     #[test]

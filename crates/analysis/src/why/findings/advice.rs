@@ -12,7 +12,7 @@ use super::ranking::{Facts, Verdict};
 use super::topics::Topics;
 use crate::compilations::Compiled;
 use crate::why::cause::Cause;
-use crate::why::process::gather::OpClass;
+use crate::why::process::op::{OpClass};
 use crate::why::process::tree::Kind;
 use crate::why::program::Model;
 use crate::why::program::walk::ThreadId;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::start_up::{StartUp, StartUpFinder};
 use crate::intervals::Union;
-use crate::why::process::gather::{Op, OpClass};
+use crate::why::process::op::{Op, OpClass};
 use crate::why::process::places::DeviceId;
 use crate::why::process::steps::Steps;
 

@@ -20,7 +20,7 @@ use super::gaps::Gap;
 use super::threads::{Call, Thread, Threads};
 use crate::intervals::Interval;
 use crate::why::cause::Cause;
-use crate::why::process::gather::{Op, OpClass};
+use crate::why::process::op::{Op, OpClass};
 use crate::why::process::places::{Name, PlaceKey};
 use crate::why::process::tree::Blame;
 

@@ -14,6 +14,7 @@ use lanescope_spill::{Keyed, Sorter};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
+use super::op::{Launch, Op, OpClass, StreamId};
 use super::places::{DeviceId, Line, Name, PlaceKey, Places};
 use super::samples::SampledStacks;
 use super::tasks::Tasks;
@@ -45,9 +46,6 @@ impl Keyed for HostSpan {
         (self.start_ns, Reverse(self.end_ns), self.depth)
     }
 }
-
-/// A stream of one of the process's devices.
-pub type StreamId = (DeviceId, u64);
 
 /// Something that happens at one moment of the host's time.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -86,67 +84,6 @@ pub struct Dependency {
 pub enum Waiter {
     Thread(u32),
     Stream(StreamId),
-}
-
-/// What the model needs of a device op.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Op {
-    pub device: DeviceId,
-    pub start_ns: i64,
-    pub end_ns: i64,
-    pub stream: u64,
-    pub place_key: PlaceKey,
-    pub launch: Option<Launch>,
-    pub class: OpClass,
-    pub bytes: u64,
-}
-
-/// The thread that launched an op, and the start of its call.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Launch {
-    pub tid: u32,
-    pub time_ns: i64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum OpClass {
-    Compute,
-    /// A kernel of a collective.
-    Communication,
-    /// A copy between the host's memory and a device's.
-    Copy {
-        is_to_host: bool,
-        is_pageable: Option<bool>,
-    },
-    /// A fill, or a copy in any other direction.
-    OtherTransfer,
-}
-
-impl OpClass {
-    pub fn is_copy_to_host(self) -> bool {
-        matches!(
-            self,
-            Self::Copy {
-                is_to_host: true,
-                ..
-            }
-        )
-    }
-}
-
-impl Op {
-    /// Returns the time of the launch, or the op's own start if the launch is not known.
-    pub fn launch_ns(&self) -> i64 {
-        self.launch.map_or(self.start_ns, |launch| launch.time_ns)
-    }
-}
-
-impl Keyed for Op {
-    type Key = (DeviceId, i64, i64);
-
-    fn key(&self) -> Self::Key {
-        (self.device, self.start_ns, self.launch_ns())
-    }
 }
 
 /// The rows from which a process's timeline is built.

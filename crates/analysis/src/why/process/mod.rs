@@ -1,6 +1,7 @@
 //! Builds the model of one process: the timeline of each thread over a tree of calls, and its steps.
 
 pub mod gather;
+pub mod op;
 pub mod places;
 mod samples;
 pub mod steps;

@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::io;
 
-use lanescope_model::Site;
+use lanescope_model::{Sample, Site};
 use lanescope_spill::{Cursor, List};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,7 @@ impl Name {
     pub const PAUSE: Self = Self(2);
     pub const FURTHER: Self = Self(3);
     pub const BEFORE_FIRST_CALL: Self = Self(4);
+    pub const OFF_CPU: Self = Self(5);
 
     /// Whether the number stands for the same text in every [`Places`].
     pub fn is_fixed(self) -> bool {
@@ -41,12 +42,13 @@ impl Name {
 }
 
 /// The texts of the constants of [`Name`], in the order of their numbers.
-const FIXED_NAMES: [&str; 5] = [
+const FIXED_NAMES: [&str; 6] = [
     "(host code that was not recorded)",
     "(ops with no launch record)",
     "(pause)",
     OVERFLOW_NAME,
     "(before the first call)",
+    Sample::WAITING,
 ];
 
 /// A line of source.

@@ -9,8 +9,8 @@ use lanescope_model::{INHERITED_FRAME, Sample, SiteCache, Sites};
 use lanescope_spill::Sorter;
 use rustc_hash::FxHashMap;
 
-use super::gather::HostSpan;
-use super::places::Places;
+use super::gather::{HostSpan};
+use super::places::{Name, Places};
 use super::tree::{Frame, Kind};
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ impl SampledStacks {
             frames.push(Frame {
                 kind: Kind::Sampled,
                 role: Role::Wait,
-                ..Frame::named(places.name(Sample::WAITING))
+                ..Frame::named(Name::OFF_CPU)
             });
         }
 

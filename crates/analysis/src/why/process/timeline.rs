@@ -11,7 +11,8 @@ use lanescope_spill::{Cursor, List};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::gather::{BRIEF_PERIOD_NS, Dependency, HostRows, HostSpan, Moment, Op, StreamId};
+use super::gather::{BRIEF_PERIOD_NS, Dependency, HostRows, HostSpan, Moment};
+use super::op::{Op, StreamId};
 use super::places::{Line, Name};
 use super::tree::{Frame, Kind, NodeId, Tree};
 use crate::summary::cost::DEVICE_OP_NS;
@@ -230,10 +231,17 @@ impl Timeline {
         );
         let tells_nothing = match frame.kind {
             Kind::Op(_) => false,
-            Kind::Wait(WaitKind::Gil | WaitKind::Core) if !is_set_aside => {
-                outer.context.wait == Some(Cause::BlockingSync)
+            // A thread that waits for a device or spins for its peers may block or lose its core,
+            // and is still only waiting for those.
+            Kind::Wait(kind) => {
+                let context = &outer.context;
+                let spins = kind == WaitKind::Core
+                    && (context.cause() == Cause::WaitingForRank
+                        || (outer.frame.kind == Kind::Sampled
+                            && context.wait.is_some()
+                            && outer.frame.name != Name::OFF_CPU));
+                is_set_aside || spins || context.wait == Some(Cause::BlockingSync)
             }
-            Kind::Wait(_) => is_set_aside || outer.context.wait == Some(Cause::BlockingSync),
             Kind::Span(SpanKind::Api) => false,
             _ if is_set_aside && !frame.is_users_function() => true,
             Kind::Sampled => outer.frame.name == frame.name,

@@ -19,7 +19,7 @@ use super::{Change, Model, Phase, Track, members};
 use crate::why::cause::Cause;
 use crate::why::idle::rules::MAX_LAUNCH_PERIOD_NS;
 use crate::why::idle::threads::MAX_HOPS;
-use crate::why::process::gather::Dependency;
+use crate::why::process::gather::{Dependency};
 use crate::why::process::timeline::Launched;
 use crate::why::process::tree::{Kind, NodeId};
 use crate::why::ranks::Attendance;

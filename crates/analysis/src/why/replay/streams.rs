@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::point::{Meetings, Point, Row};
 use crate::why::idle::rules::MAX_LATENCY_NS;
-use crate::why::process::gather::{OpClass, StreamId};
+use crate::why::process::op::{OpClass, StreamId};
 use crate::why::process::timeline::Launched;
 use crate::why::process::tree::Kind;
 use crate::why::ranks::Attendance;
