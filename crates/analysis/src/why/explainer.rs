@@ -13,7 +13,7 @@ use super::idle::gaps::{self, Device};
 use super::idle::ledger::Ledger;
 use super::idle::sweep::Sweep;
 use super::observer::{BlameId, Observer, Piece};
-use super::process::gather::{Gathered};
+use super::process::gather::Gathered;
 use super::process::steps::Steps;
 use super::process::timeline::Timeline;
 use super::program::{Model, Source, members};

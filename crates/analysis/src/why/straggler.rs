@@ -9,7 +9,7 @@ use lanescope_store::Trace;
 use super::idle::gaps;
 use super::idle::ledger::Ledger;
 use super::idle::sweep::Sweep;
-use super::process::gather::{Gathered};
+use super::process::gather::Gathered;
 use super::process::places::{Name, PlaceKey};
 use super::process::steps::Steps;
 use super::process::timeline::Timeline;

@@ -9,7 +9,7 @@ use super::profile::{Awaited, OpSums, Profile};
 use super::topics::{Topic, Topics};
 use crate::why::StepTimes;
 use crate::why::cause::Cause;
-use crate::why::process::op::{OpClass};
+use crate::why::process::op::OpClass;
 use crate::why::process::tree::{Kind, NodeId};
 use crate::why::program::walk::{Activity, Doing, ThreadId, Walk};
 use crate::why::program::{Model, Phase};

@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::profile::Profile;
 use crate::why::cause::Cause;
-use crate::why::process::op::{OpClass};
+use crate::why::process::op::OpClass;
 use crate::why::process::places::Line;
 use crate::why::process::tree::{Function, Kind, NodeId};
 use crate::why::program::walk::{Activity, Doing};

@@ -8,7 +8,7 @@
 use lanescope_knowledge::role::StepSource;
 use rustc_hash::FxHashMap;
 
-use crate::why::process::op::{Op};
+use crate::why::process::op::Op;
 use crate::why::process::places::PlaceKey;
 use crate::why::process::steps::{Evidence, Steps};
 

@@ -44,7 +44,9 @@ impl From<Op> for Packed {
             length_ns: op.end_ns.wrapping_sub(op.start_ns),
             stream: op.stream,
             place_key: op.place_key,
-            launch: op.launch.map(|launch| (launch.tid, op.start_ns.wrapping_sub(launch.time_ns))),
+            launch: op
+                .launch
+                .map(|launch| (launch.tid, op.start_ns.wrapping_sub(launch.time_ns))),
             class: op.class,
             bytes: op.bytes,
         }
@@ -117,4 +119,3 @@ impl Keyed for Op {
         (self.device, self.start_ns, self.launch_ns())
     }
 }
-

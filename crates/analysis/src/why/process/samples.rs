@@ -9,7 +9,7 @@ use lanescope_model::{INHERITED_FRAME, Sample, SiteCache, Sites};
 use lanescope_spill::Sorter;
 use rustc_hash::FxHashMap;
 
-use super::gather::{HostSpan};
+use super::gather::HostSpan;
 use super::places::{Name, Places};
 use super::tree::{Frame, Kind};
 

@@ -10,7 +10,7 @@ use lanescope_model::{SpanKind, WaitKind};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::op::{OpClass};
+use super::op::OpClass;
 use super::places::{Line, Name, PlaceKey};
 use crate::why::cause::Cause;
 

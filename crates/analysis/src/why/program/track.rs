@@ -12,7 +12,7 @@ use super::Model;
 use super::import::Importer;
 use crate::why::StepTimes;
 use crate::why::cause::Cause;
-use crate::why::process::gather::{Dependency};
+use crate::why::process::gather::Dependency;
 use crate::why::process::places::Places;
 use crate::why::process::steps::{Evidence, Steps};
 use crate::why::process::timeline::{Launched, Timeline, What};

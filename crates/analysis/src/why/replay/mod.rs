@@ -21,7 +21,7 @@ use self::point::{Meetings, Point};
 use self::streams::Streams;
 use super::cause::Cause;
 use super::process::gather::{Dependency, Waiter};
-use super::process::op::{StreamId};
+use super::process::op::StreamId;
 use super::process::timeline::Launched;
 use super::process::tree::{Kind, NodeId};
 use super::program::Phase;

@@ -25,7 +25,7 @@ use lanescope_spill::{Keyed, Sorter};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::gather::{HostSpan};
+use super::gather::HostSpan;
 use super::places::{Line, Name, Places};
 use super::tree::{Frame, Kind};
 

@@ -9,7 +9,7 @@ use lanescope_spill::Sorter;
 use rustc_hash::FxHashMap;
 
 use super::{Await, AwaitPlace, BlockingTurn, LoopEvent, TaskEvent, Tasks, What};
-use crate::why::process::gather::{HostSpan};
+use crate::why::process::gather::HostSpan;
 use crate::why::process::places::{Name, Places};
 use crate::why::process::tree::{Frame, Kind};
 

@@ -1,11 +1,10 @@
 //! Walks through the tracks of all processes in order of time, and says what each thread's time
 //! goes to.
-//!
-//! A thread that waits for the GIL, a lock or a reply spends that time on whatever the holder is
-//! doing. So does one that waits for a framework's own threads, or for a thread that the trace does not name, for which the threads at work
-//! stand in. The walk *follows* these waits. Other waits depend on one moment, when their holder
-//! ends them, and are left to the listener.
 
+mod follow;
+mod listener;
+
+pub use self::listener::Listener;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io;
@@ -17,20 +16,11 @@ use rustc_hash::FxHashMap;
 
 use super::{Change, Model, Phase, Track, members};
 use crate::why::cause::Cause;
-use crate::why::idle::rules::MAX_LAUNCH_PERIOD_NS;
-use crate::why::idle::threads::MAX_HOPS;
-use crate::why::process::gather::{Dependency};
-use crate::why::process::timeline::Launched;
-use crate::why::process::tree::{Kind, NodeId};
+use crate::why::process::tree::NodeId;
 use crate::why::ranks::Attendance;
 
 /// Followed waits are brought up to date at most this often, which bounds their cost.
 const FOLLOW_PERIOD_NS: i64 = 100_000;
-/// A framework's own code is there to launch, so it counts as launching even at this slow a pace.
-const MAX_FRAMEWORK_PERIOD_NS: i64 = 5_000_000;
-/// The most threads that are looked at to find those that a wait with no holder may be for.
-const MAX_GUESSED: usize = 256;
-
 /// A thread's place in [`Walk::threads`]. The program's own come first, in the order of their ranks.
 pub type ThreadId = usize;
 
@@ -75,59 +65,6 @@ pub struct Thread {
     /// The phase of the request that it is serving.
     request: Phase,
     is_followed: bool,
-}
-
-/// Hears of a walk. Before each call, it has heard of all the time of the thread in question.
-pub trait Listener {
-    fn spend(&mut self, walk: &Walk, stretch: &Stretch);
-    /// A thread is about to move to `node`.
-    fn shift(&mut self, _walk: &Walk, _thread: ThreadId, _node: NodeId) {}
-    /// The program is about to enter another phase.
-    fn change_phase(&mut self, _walk: &Walk, _phase: Phase) {}
-    fn launch(
-        &mut self,
-        _walk: &Walk,
-        _process: ProcessId,
-        _thread: Option<ThreadId>,
-        _op: &Launched,
-    ) {
-    }
-    fn depend(&mut self, _walk: &Walk, _process: ProcessId, _dependency: &Dependency) {}
-    /// `thread` is the one that runs the steps of the process.
-    fn attend(&mut self, _walk: &Walk, _thread: ThreadId, _attendance: &Attendance) {}
-}
-
-/// Lets two listeners share a walk.
-impl<A: Listener, B: Listener> Listener for (A, B) {
-    fn spend(&mut self, walk: &Walk, stretch: &Stretch) {
-        self.0.spend(walk, stretch);
-        self.1.spend(walk, stretch);
-    }
-
-    fn shift(&mut self, walk: &Walk, thread: ThreadId, node: NodeId) {
-        self.0.shift(walk, thread, node);
-        self.1.shift(walk, thread, node);
-    }
-
-    fn change_phase(&mut self, walk: &Walk, phase: Phase) {
-        self.0.change_phase(walk, phase);
-        self.1.change_phase(walk, phase);
-    }
-
-    fn launch(&mut self, walk: &Walk, process: ProcessId, thread: Option<ThreadId>, op: &Launched) {
-        self.0.launch(walk, process, thread, op);
-        self.1.launch(walk, process, thread, op);
-    }
-
-    fn depend(&mut self, walk: &Walk, process: ProcessId, dependency: &Dependency) {
-        self.0.depend(walk, process, dependency);
-        self.1.depend(walk, process, dependency);
-    }
-
-    fn attend(&mut self, walk: &Walk, thread: ThreadId, attendance: &Attendance) {
-        self.0.attend(walk, thread, attendance);
-        self.1.attend(walk, thread, attendance);
-    }
 }
 
 pub struct Walk<'a> {
@@ -365,145 +302,5 @@ impl<'a> Walk<'a> {
             self.threads[id].is_followed = true;
             self.followed.push(id);
         }
-    }
-
-    fn is_to_follow(&self, id: ThreadId) -> bool {
-        let thread = &self.threads[id];
-        let Some(cause) = self.wait_of(id) else {
-            return false;
-        };
-        match thread.holder {
-            _ if self.serves_requests && thread.request == Phase::SetAside => false,
-            Some(_) if cause == Cause::Waiting => {
-                self.serves_requests || self.model.tree[thread.node].context.is_framework
-            }
-            Some(_) => {
-                cause.is_contention() || (cause == Cause::Network && !self.awaits_program(id))
-            }
-            None if self.serves_requests => false,
-            None => {
-                cause == Cause::WaitingForGil || (cause == Cause::Waiting && self.is_programs(id))
-            }
-        }
-    }
-
-    fn doing(&self, id: ThreadId) -> Doing {
-        let thread = &self.threads[id];
-        let node = &self.model.tree[thread.node];
-        let gap_ns = thread
-            .next_launch_ns
-            .saturating_sub(thread.free_to_launch_ns);
-        let can_launch = match node.context.cause() {
-            Cause::HostBusy | Cause::Unknown => true,
-            Cause::Waiting => !thread
-                .holder
-                .and_then(|holder| self.wait_of(holder))
-                .is_some_and(Cause::is_contention),
-            _ => false,
-        };
-        let period_ns = match node.context.is_framework {
-            true => MAX_FRAMEWORK_PERIOD_NS,
-            false => MAX_LAUNCH_PERIOD_NS,
-        };
-        Doing {
-            node: thread.node,
-            is_launching: can_launch && gap_ns <= period_ns,
-        }
-    }
-
-    /// Tells the listener of the thread's time up to now.
-    fn tell(&mut self, id: ThreadId, listener: &mut impl Listener) {
-        let thread = &mut self.threads[id];
-        let time_ns = self
-            .now_ns
-            .saturating_sub(std::mem::replace(&mut thread.told_ns, self.now_ns));
-        let phase = self.phase_of(Some(id));
-        if time_ns <= 0 || phase == Phase::SetAside {
-            return;
-        }
-        let own = self.doing(id);
-        let mut spend = |own, behind, awaited, time_ns| {
-            let stretch = Stretch {
-                thread: id,
-                activity: Activity { own, behind },
-                awaited,
-                phase,
-                time_ns,
-            };
-            listener.spend(self, &stretch);
-        };
-        let holder = self.threads[id].holder;
-        if own.is_launching || !self.is_to_follow(id) {
-            return spend(own, None, holder, time_ns);
-        }
-        if holder.is_some() {
-            let (waiter, last) = self.chain_from(id);
-            let behind = Some(self.doing(last)).filter(|doing| !doing.node.is_root());
-            return spend(self.doing(waiter), behind, Some(last), time_ns);
-        }
-        let guesses = self.guess_holders(id);
-        if guesses.is_empty() {
-            spend(own, None, None, time_ns);
-        }
-        for (index, guess) in (0..).zip(&guesses) {
-            let share_ns = (time_ns + index) / guesses.len() as i64;
-            spend(own, Some(self.doing(*guess)), Some(*guess), share_ns);
-        }
-    }
-
-    /// Follows a thread's wait from holder to holder. Returns the first thread on the way that
-    /// waits for the GIL or a lock, or else the thread itself; and the thread at the far end.
-    fn chain_from(&self, id: ThreadId) -> (ThreadId, ThreadId) {
-        let mut contender = None;
-        let mut last = id;
-        for _ in 0..MAX_HOPS {
-            let (Some(holder), Some(cause)) = (self.threads[last].holder, self.wait_of(last))
-            else {
-                break;
-            };
-            // A thread that took the GIL and has since begun to wait for it is not holding it.
-            let is_stale = contender
-                .is_some_and(|contender| self.wait_of(contender) == Some(Cause::WaitingForGil));
-            let leads_on = cause.is_contention() || cause == Cause::Waiting || last == id;
-            if holder == id || is_stale || !leads_on {
-                break;
-            }
-            contender = contender.or(cause.is_contention().then_some(last));
-            last = holder;
-        }
-        (contender.unwrap_or(id), last)
-    }
-
-    /// Lists the threads that one with no known holder is likely to be waiting for: those in the
-    /// user's code or in a process below its own that are working, or else that wait for the world.
-    fn guess_holders(&self, id: ThreadId) -> Vec<ThreadId> {
-        let process = self.threads[id].process;
-        let is_for_gil = self.wait_of(id) == Some(Cause::WaitingForGil);
-        let merit = |other: ThreadId| {
-            let thread = &self.threads[other];
-            let node = &self.model.tree[thread.node];
-            let is_likely = match thread.process == process {
-                true => {
-                    is_for_gil
-                        || node.context.is_in_users_code()
-                        || node.frame.kind == Kind::Sampled
-                }
-                false => !is_for_gil && !self.is_programs(other),
-            };
-            match node.context.wait {
-                _ if other == id || !is_likely => None,
-                None | Some(Cause::WaitingForCore) => Some((true, node.context.is_in_users_code())),
-                Some(Cause::Sleeping | Cause::FileIo | Cause::Network) if !is_for_gil => {
-                    Some((false, node.context.is_in_users_code()))
-                }
-                Some(_) => None,
-            }
-        };
-        let family = self.families.get(&process).map_or(&[][..], Vec::as_slice);
-        let family = family.iter().copied().take(MAX_GUESSED);
-        let best = family.clone().filter_map(merit).max();
-        family
-            .filter(|other| best.is_some() && merit(*other) == best)
-            .collect()
     }
 }

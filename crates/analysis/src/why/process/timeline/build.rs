@@ -1,22 +1,20 @@
-//! Merges a process's spans, waits and launches into one list of events in order of time. Each
-//! event says at which node of the call tree a thread now stands.
+//! Builds a timeline: keeps each thread's stack as spans begin and end, and gives each its node.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
-use std::io;
-
-use lanescope_knowledge::role::Role;
-use lanescope_model::{Holder, Process, SpanKind, WaitKind};
-use lanescope_spill::{Cursor, List};
-use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-
-use super::gather::{BRIEF_PERIOD_NS, Dependency, HostRows, HostSpan, Moment};
-use super::op::{Op, StreamId};
-use super::places::{Line, Name};
-use super::tree::{Frame, Kind, NodeId, Tree};
+use super::{Event, Launched, Progress, Timeline, Visits, What};
 use crate::summary::cost::DEVICE_OP_NS;
 use crate::why::cause::Cause;
+use crate::why::process::gather::{BRIEF_PERIOD_NS, HostRows, HostSpan, Moment};
+use crate::why::process::op::Op;
+use crate::why::process::places::Name;
+use crate::why::process::tree::{Frame, Kind, NodeId};
+use lanescope_knowledge::role::Role;
+use lanescope_model::{Process, SpanKind, WaitKind};
+use lanescope_spill::Keyed;
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::VecDeque;
+use std::io;
 
 /// Markers need not nest with calls. One that ends with more frames than this above it stays on the
 /// stack until those have ended too.
@@ -26,162 +24,11 @@ const MAX_SEARCHED_DEPTH: usize = 64;
 const FREE_NODES: usize = 60_000;
 const NODES_PER_DOUBLING: usize = 10_000;
 const FIRST_PERIOD_BITS: usize = 18;
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Event {
-    pub time_ns: i64,
-    pub what: What,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum What {
-    /// A thread enters a call, a marker or a wait.
-    Enter {
-        tid: u32,
-        node: NodeId,
-        end_ns: i64,
-        holder: Option<Holder>,
-    },
-    /// A thread leaves one, and is now at `node`.
-    Return {
-        tid: u32,
-        node: NodeId,
-    },
-    Launch(Launched),
-    Dependency(Dependency),
-}
-
-/// An op, as of the time at which it was launched.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Launched {
-    /// The thread that answers for the launch, or `None` if the trace does not tell.
-    pub tid: Option<u32>,
-    pub node: NodeId,
-    pub stream: StreamId,
-    pub start_ns: i64,
-    pub end_ns: i64,
-    pub bytes: u64,
-    /// The time from this launch to the process's next.
-    pub next_after_ns: i64,
-}
-
-/// How far the process had come at some time.
-#[derive(Clone, Copy, Default)]
-pub struct Progress {
-    pub time_ns: i64,
-    pub launches: u64,
-    /// The time that the main thread has spent on imports.
-    pub import_ns: i64,
-}
-
-/// When and how often a node was entered.
-#[derive(Clone, Copy, Default)]
-pub struct Visits {
-    pub count: u64,
-    pub total_ns: i64,
-    pub first_start: Progress,
-    pub last_end: Progress,
-}
-
-/// How often samples found a function of the user's on each line, where the tree has no line.
-pub type SampledLines = FxHashMap<(Name, Line), u64>;
-
-#[derive(Default)]
-pub struct Timeline {
-    pub tree: Tree,
-    /// Each node's entry is at its index.
-    pub visits: Vec<Visits>,
-    pub sampled_lines: SampledLines,
-    /// How far the process had come at its last event.
-    pub progress: Progress,
-    /// The threads that run asyncio tasks.
-    pub event_loops: BTreeSet<u32>,
-    events: List<Event>,
-}
-
-impl Timeline {
-    /// `has_known_cost` says that lanescope recorded the trace, so that it can tell what that added.
-    pub fn of(rows: HostRows, process: &Process, has_known_cost: bool) -> io::Result<Self> {
-        let cost_ns = |each_ns: i64| if has_known_cost { each_ns as f64 } else { 0.0 };
-        let mut builder = Builder {
-            timeline: Self::default(),
-            threads: FxHashMap::default(),
-            ends: BinaryHeap::new(),
-            main: process.pid,
-            has_framework: rows.has_framework,
-            span_cost_ns: cost_ns(rows.short_spans.span_ns()),
-            launch_cost_ns: cost_ns(DEVICE_OP_NS),
-            last_launch_ns: None,
-        };
-        builder.timeline.visits.resize(2, Visits::default());
-        builder.timeline.event_loops = rows.event_loops;
-        let mut spans = rows.spans.into_sorted()?;
-        let mut moments = rows.moments.into_sorted()?;
-        // Each moment is taken out early, so that a launch can see when the next one comes.
-        let mut coming = std::collections::VecDeque::new();
-        loop {
-            while !coming.iter().skip(1).any(is_launch)
-                && coming.len() < MAX_LOOKAHEAD
-                && let Some(moment) = moments.pop()?
-            {
-                coming.push_back(moment);
-            }
-            let span_ns = spans.next_key().map(|(start_ns, ..)| *start_ns);
-            let moment_ns = coming.front().map(lanescope_spill::Keyed::key);
-            if span_ns.is_some_and(|span_ns| moment_ns.is_none_or(|moment_ns| span_ns <= moment_ns))
-                && let Some(span) = spans.pop()?
-            {
-                builder.close_until(span.start_ns)?;
-                builder.open(span)?;
-            } else if let Some((moment, time_ns)) = coming.pop_front().zip(moment_ns) {
-                builder.close_until(time_ns)?;
-                let next_launch = coming.iter().find(|moment| is_launch(moment));
-                builder.note(
-                    moment,
-                    time_ns,
-                    next_launch.map(lanescope_spill::Keyed::key),
-                )?;
-            } else {
-                builder.close_until(i64::MAX)?;
-                return Ok(builder.timeline);
-            }
-        }
-    }
-
-    pub fn events(&self) -> Events<'_> {
-        Events {
-            list: &self.events,
-            cursor: Cursor::default(),
-            next: 0,
-        }
-    }
-}
-
 /// The most moments that are searched for the next launch.
 const MAX_LOOKAHEAD: usize = 16;
 
 fn is_launch(moment: &Moment) -> bool {
     matches!(moment, Moment::Launch(_))
-}
-
-/// Reads a timeline's events in order.
-pub struct Events<'a> {
-    list: &'a List<Event>,
-    cursor: Cursor<Event>,
-    next: usize,
-}
-
-impl Events<'_> {
-    pub fn peek(&mut self) -> io::Result<Option<Event>> {
-        let event = (self.next < self.list.len()).then(|| self.cursor.get(self.list, self.next));
-        Ok(event.transpose()?.copied())
-    }
-
-    pub fn pop(&mut self) -> io::Result<Option<Event>> {
-        let event = self.peek();
-        self.next += 1;
-        event
-    }
 }
 
 struct Open {
@@ -220,6 +67,50 @@ struct Builder {
 }
 
 impl Timeline {
+    /// `has_known_cost` says that lanescope recorded the trace, so that it can tell what that added.
+    pub fn of(rows: HostRows, process: &Process, has_known_cost: bool) -> io::Result<Self> {
+        let cost_ns = |each_ns: i64| if has_known_cost { each_ns as f64 } else { 0.0 };
+        let mut builder = Builder {
+            timeline: Self::default(),
+            threads: FxHashMap::default(),
+            ends: BinaryHeap::new(),
+            main: process.pid,
+            has_framework: rows.has_framework,
+            span_cost_ns: cost_ns(rows.short_spans.span_ns()),
+            launch_cost_ns: cost_ns(DEVICE_OP_NS),
+            last_launch_ns: None,
+        };
+        builder.timeline.visits.resize(2, Visits::default());
+        builder.timeline.event_loops = rows.event_loops;
+        let mut spans = rows.spans.into_sorted()?;
+        let mut moments = rows.moments.into_sorted()?;
+        // Each moment is taken out early, so that a launch can see when the next one comes.
+        let mut coming = VecDeque::new();
+        loop {
+            while !coming.iter().skip(1).any(is_launch)
+                && coming.len() < MAX_LOOKAHEAD
+                && let Some(moment) = moments.pop()?
+            {
+                coming.push_back(moment);
+            }
+            let span_ns = spans.next_key().map(|(start_ns, ..)| *start_ns);
+            let moment_ns = coming.front().map(Keyed::key);
+            if span_ns.is_some_and(|span_ns| moment_ns.is_none_or(|moment_ns| span_ns <= moment_ns))
+                && let Some(span) = spans.pop()?
+            {
+                builder.close_until(span.start_ns)?;
+                builder.open(span)?;
+            } else if let Some((moment, time_ns)) = coming.pop_front().zip(moment_ns) {
+                builder.close_until(time_ns)?;
+                let next_launch = coming.iter().find(|moment| is_launch(moment));
+                builder.note(moment, time_ns, next_launch.map(Keyed::key))?;
+            } else {
+                builder.close_until(i64::MAX)?;
+                return Ok(builder.timeline);
+            }
+        }
+    }
+
     /// Returns the node for a span that is entered from `parent`. That is `parent` itself for a
     /// span that would tell nothing new.
     fn node_for(&mut self, parent: NodeId, span: &HostSpan) -> NodeId {
