@@ -93,7 +93,7 @@ def test_a_disk_that_fills_up_has_every_event_saved_or_counted(tmp_path, inodes)
     """Old events cannot be dropped: there is no inode for a part, or none for a summary after it."""
     script = (
         f"mount -t tmpfs -o size=512k,nr_inodes={inodes} none small; "
-        f"lanescope record -qo small/run {PYTHON} {AWKWARD} many_calls"
+        f"lanescope record -qo small/run --waits off {PYTHON} {AWKWARD} many_calls"
     )
     done = with_own_mounts(f"{script}; cp -r small/run run", tmp_path)
     assert (done.returncode, done.stdout) == (0, "done\n")

@@ -151,7 +151,9 @@ threading.Event().wait()
 
 
 def test_a_thread_that_is_idle_at_the_exit_has_an_unfinished_wait(record):
-    code = "import threading as t, time; t.Thread(target=time.sleep, args=[99], daemon=True).start(); time.sleep(.1)"
+    code = """import threading, time
+threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+time.sleep(0.3)"""
     assert record(PYTHON, "-c", code).column("SELECT kind FROM waits WHERE unfinished") == ["sleep"]
 
 
@@ -163,12 +165,8 @@ time.sleep(0.1); lanescope.resume()
 time.sleep(0.1); other.join()"""
     run = record(PYTHON, "-c", code)
     assert run.column("SELECT line FROM waits WHERE kind = 'sleep' AND function = '<module>'") == [3, 5]
-    assert (
-        run.value(
-            "SELECT count(*) FROM waits AS w, pauses AS p WHERE w.start_ns < p.end_ns AND w.end_ns > p.start_ns"
-        )
-        == 0
-    )
+    within = "SELECT * FROM waits AS w, pauses AS p WHERE w.start_ns < p.end_ns AND w.end_ns > p.start_ns"
+    assert run.rows(within) == []
 
 
 def test_a_program_with_no_saver_thread_obeys_a_pause_and_holds_nobody_up(tmp_path, build):
@@ -194,7 +192,8 @@ def test_waits_can_be_turned_off(record):
 
 def test_a_script_that_only_waits_for_its_children_has_no_waits_of_its_own(record):
     run = record("sh", "-c", "sleep 0.1; sleep 0.1; :")
-    query = "SELECT DISTINCT command, kind FROM waits JOIN processes USING (process) WHERE kind = 'sleep' OR kind = 'process'"
+    query = """SELECT DISTINCT command, kind FROM waits JOIN processes USING (process)
+        WHERE kind IN ('sleep', 'process')"""
     assert run.rows(query) == [("sleep 0.1", "sleep")]
 
 
@@ -216,6 +215,12 @@ def test_the_wait_of_a_vfork_child_is_not_its_parents(record, awkward):
     assert record(awkward, "vfork_child").value("SELECT count(*) FROM waits WHERE kind = 'sleep'") == 1
 
 
+def test_a_sandbox_is_not_given_calls_to_kill_for(record, awkward):
+    run = record(awkward, "sandbox")
+    assert run.value("SELECT count(*) FROM waits WHERE kind = 'sleep'") == 1
+    assert run.column("SELECT code FROM losses") == ["waits_missing"]
+
+
 def test_waits_survive_a_kill(record, awkward):
     run = record(awkward, "killed", status=137)
     assert (run.value("SELECT count(*) FROM waits WHERE kind = 'sleep'"), run.losses()) == (5, [])
@@ -229,6 +234,23 @@ def test_the_old_kind_of_condition_variable_is_left_alone(record, build, binding
     assert "usleep" in calls and "pthread_cond_wait" not in calls
 
 
+def wrapped_functions(table):
+    code = (ROOT / "crates/agent/src/sources/waits/functions.rs").read_text()
+    (body,) = re.findall(rf"\b{table}! {{(.*?)}}", code, re.DOTALL)
+    return " ".join(re.findall(r"=>(.*?);", body, re.DOTALL)).split()
+
+
+def test_only_condition_variables_have_versions_that_differ():
+    """The agent checks which version an import asks for only for those."""
+    library = subprocess.check_output(["cc", "-print-file-name=libc.so.6"], text=True).strip()
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
+    addresses = {name: set() for name in wrapped_functions("table") + wrapped_functions("table_with_stack")}
+    for address, name in re.findall(r"(\w+) \w (\w+)", symbols):
+        addresses.get(name, set()).add(address)
+    assert addresses["read"]
+    assert [name for name in addresses if len(addresses[name]) > 1 and "pthread_cond_" not in name] == []
+
+
 def test_no_wrapper_drops_an_argument_that_its_function_takes(tmp_path):
     """The compiler lists the prototypes of the C library's headers."""
     headers = "dirent fcntl mqueue netdb poll pthread semaphore signal stdio stdlib threads time unistd"
@@ -239,11 +261,8 @@ def test_no_wrapper_drops_an_argument_that_its_function_takes(tmp_path):
     subprocess.run(command.split(), input=source, text=True, cwd=tmp_path, check=True)
     prototypes = re.findall(r"(\w+) \((.*?)\);", (tmp_path / "prototypes").read_text())
     counts = {name: parameters.count(",") + 1 for name, parameters in prototypes}
-    code = (ROOT / "crates/agent/src/sources/waits/functions.rs").read_text()
     for table, most in [("table", 6), ("table_with_stack", 8)]:
-        (body,) = re.findall(rf"\b{table}! {{(.*?)}}", code, re.DOTALL)
-        wrapped = " ".join(re.findall(r"=>(.*?);", body, re.DOTALL)).split()
-        assert max(counts[name] for name in wrapped if name in counts) == most
+        assert max(counts[name] for name in wrapped_functions(table) if name in counts) == most
 
 
 def test_a_call_with_arguments_on_the_stack_gets_them(record):

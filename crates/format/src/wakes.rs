@@ -145,7 +145,8 @@ impl SharedTable {
     /// that it shares only with the children that it forks.
     pub fn open(run_id: u64, place: Option<TablePlace>) -> Option<&'static Self> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
-        let (anywhere, bytes) = (std::ptr::null_mut(), size_of::<Self>());
+        let anywhere = std::ptr::null_mut();
+        let bytes = size_of::<Self>();
         // SAFETY: the mapping is a whole table, is never undone, and holds only atomics, for which
         // any bytes do.
         unsafe {

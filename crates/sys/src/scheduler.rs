@@ -10,13 +10,14 @@ const CGROUPS: &str = "/sys/fs/cgroup";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Times {
     pub running_ns: u64,
-    /// How long the thread was in a run queue. That includes the time that its cgroup was throttled.
+    /// How long the thread was in a run queue. That includes the time that its cgroup was
+    /// throttled.
     pub ready_ns: u64,
 }
 
 impl Times {
-    /// Reads the totals of one of this process's threads. Returns `None` if the thread has ended, or
-    /// the kernel keeps no such totals.
+    /// Reads the totals of one of this process's threads. Returns `None` if the thread has ended,
+    /// or the kernel keeps no such totals.
     pub fn of_thread(tid: u32) -> Option<Self> {
         Self::parse(&read_proc(&format!("/proc/self/task/{tid}/schedstat"))?)
     }

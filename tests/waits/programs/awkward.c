@@ -4,13 +4,17 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -123,6 +127,20 @@ static void one_thread(void) {
   assert(stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == 3);
 }
 
+// The filter kills the process for a call that the program itself never makes.
+static void sandbox(void) {
+  struct sock_filter rules[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_getrusage, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  };
+  usleep(20000);
+  assert(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+  assert(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, rules}) == 0);
+  usleep(20000);
+}
+
 static void killed(void) {
   for (int index = 0; index < 5; index++) usleep(10000);
   raise(SIGKILL);
@@ -164,6 +182,7 @@ int main(int count, char **arguments) {
   CASE(vfork_child);
   CASE(one_thread);
   CASE(killed);
+  CASE(sandbox);
   CASE(small_calls);
   CASE(one_core);
   return 2;

@@ -87,8 +87,8 @@ pub fn try_run(mut work: impl FnMut()) {
     }
 }
 
-/// Runs `work` as [`try_run`] does, for a source that may need this on every thread. Returns whether
-/// it has run.
+/// Runs `work` as [`try_run`] does, for a source that may need this on every thread. Returns
+/// whether it has run.
 ///
 /// Where address space is tight, a stack that was made for this is freed again. On a processor that
 /// has no side stacks, `work` runs on the thread's own.

@@ -5,7 +5,9 @@
 //! passes the call on to its [`Original`]. Another tool that stands in front of the C library still
 //! sees every call.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
@@ -141,8 +143,8 @@ pub fn redirection(name: &CStr) -> Option<Redirection> {
 
 /// Finds the definition that the program would call, if that is the C library's or a tool's.
 ///
-/// A program may have a function of its own with a name such as `send`, and of any signature. A
-/// tool that stands in front of the C library differs from that in looking the real one up.
+/// A program may have a function of its own with a name such as `send`, and of any signature. That
+/// must not be wrapped.
 fn definition(name: &CStr) -> Option<usize> {
     let mut found = None;
     objects::find(|object| {
@@ -152,11 +154,24 @@ fn definition(name: &CStr) -> Option<usize> {
         let is_c_library = ["libc.so", "libc-2.", "libpthread", "librt"]
             .into_iter()
             .any(|prefix| object.has_name(prefix));
-        let is_tool = || object.has_import(c"dlsym") || object.has_import(c"dlvsym");
-        found = (is_c_library || is_tool()).then_some(address.addr());
+        found = (is_c_library || is_tool(object)).then_some(address.addr());
         true
     });
     found
+}
+
+/// Whether the object stands in front of the C library. A tool looks the real functions up. And it
+/// is either preloaded, or takes the commonest calls too, as a sanitizer's runtime does.
+fn is_tool(object: &Object) -> bool {
+    let is_preloaded = || {
+        let list = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+        let name = object.path().file_name();
+        let mut paths = list.as_bytes().split(|byte| b": ".contains(byte));
+        name.is_some() && paths.any(|path| Path::new(OsStr::from_bytes(path)).file_name() == name)
+    };
+    let takes_common_calls = [c"read", c"write"].map(|name| object.export(name).is_some());
+    (takes_common_calls == [true; 2] || is_preloaded())
+        && (object.has_import(c"dlsym") || object.has_import(c"dlvsym"))
 }
 
 /// Redirects the imports of the objects that have been loaded since the last call. It does nothing

@@ -26,8 +26,8 @@ fn while_reading<T>(read: impl FnOnce(&'static Interpreter) -> Option<T>) -> Opt
     result
 }
 
-/// Waits for threads that began to read their frames before finalisation did. Those that begin later
-/// find no frames.
+/// Waits for threads that began to read their frames before finalisation did. Those that begin
+/// later find no frames.
 #[inline]
 pub fn keep_frames_while_read() {
     const PATIENCE_MS: usize = 1000;

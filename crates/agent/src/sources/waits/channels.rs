@@ -67,6 +67,10 @@ pub fn start(session: &Session) {
     }
 }
 
+fn table() -> Option<&'static SharedTable> {
+    TABLE.get().copied().filter(|_| super::is_on())
+}
+
 /// Returns a number that changes every 20 ms or so, and is never 0. Not every way of closing a
 /// descriptor is seen, so the cache is trusted only for as long as this stays the same.
 fn age(time: Ticks) -> u64 {
@@ -137,7 +141,7 @@ impl Channel {
     }
 
     fn of_socket(descriptor: c_int, inode: u32) -> Option<Self> {
-        if let Some(first) = TABLE.get()?.first_of_socket_pair(inode) {
+        if let Some(first) = table()?.first_of_socket_pair(inode) {
             return Some(Self::duplex(shared_hash(first), first == inode));
         }
         match (Address::own(descriptor)?, Address::peer(descriptor)?) {
@@ -169,7 +173,7 @@ impl Channel {
             Direction::In => Deed::Wrote,
             Direction::Out => Deed::Read,
         };
-        TABLE.get()?.notes.read(deed.key(self.flow(direction)))
+        table()?.notes.read(deed.key(self.flow(direction)))
     }
 
     fn leave_note(self, slot: Owned, direction: Direction, time: Ticks) {
@@ -177,7 +181,7 @@ impl Channel {
             Direction::In => Deed::Read,
             Direction::Out => Deed::Wrote,
         };
-        if let Some((table, note)) = TABLE.get().zip(slot.note(time)) {
+        if let Some((table, note)) = table().zip(slot.note(time)) {
             table.notes.leave(deed.key(self.flow(direction)), note);
         }
     }
@@ -201,8 +205,8 @@ pub fn forget(descriptor: c_int) {
     entry.inspect(|entry| entry.store(0, Relaxed));
 }
 
-/// Forgets a descriptor that is about to be closed. To close a socket, or the pipe behind a standard
-/// output, ends a reader's wait as a write would.
+/// Forgets a descriptor that is about to be closed. To close a socket, or the pipe behind a
+/// standard output, ends a reader's wait as a write would.
 #[inline]
 pub fn note_closing(descriptor: c_int) {
     let Some(entry) = CACHE.get(descriptor as usize) else {
@@ -225,12 +229,10 @@ pub fn note_closing(descriptor: c_int) {
 pub unsafe fn make_socket_pair(function: &'static Function, arguments: Arguments) -> isize {
     // SAFETY: these are the program's own arguments.
     let result = unsafe { function.original.call(arguments) };
-    if result as c_int == 0 {
+    if result as c_int == 0 && super::is_on() {
         // SAFETY: the kernel has written both descriptors there.
         let descriptors = unsafe { (arguments[3] as *const [c_int; 2]).read_unaligned() };
-        if let (Some(table), [Some(first), Some(second)]) =
-            (TABLE.get(), descriptors.map(status_of))
-        {
+        if let (Some(table), [Some(first), Some(second)]) = (table(), descriptors.map(status_of)) {
             table.add_socket_pair([first.st_ino as u32, second.st_ino as u32]);
         }
     }
@@ -244,7 +246,9 @@ pub unsafe fn make_socket_pair(function: &'static Function, arguments: Arguments
 pub unsafe fn lock_file(function: &'static Function, arguments: Arguments) -> isize {
     // SAFETY: these are the program's own arguments.
     let pass_on = || unsafe { function.original.call(arguments) };
-    let Some((table, file)) = TABLE.get().zip(status_of(arguments[0] as c_int)) else {
+    let Some((table, file)) =
+        table().and_then(|table| Some((table, status_of(arguments[0] as c_int)?)))
+    else {
         return pass_on();
     };
     let key = Deed::Locked.key(identity_of(&file));
@@ -254,7 +258,7 @@ pub unsafe fn lock_file(function: &'static Function, arguments: Arguments) -> is
     };
     let result = timing::measure(call, &pass_on);
     if result as c_int == 0
-        && let Some(note) = slots::existing().and_then(|slot| slot.note(clock::now()))
+        && let Some(note) = slots::current().and_then(|slot| slot.note(clock::now()))
     {
         table.notes.leave(key, note);
     }
@@ -263,7 +267,7 @@ pub unsafe fn lock_file(function: &'static Function, arguments: Arguments) -> is
 
 /// Notes that this process is ending, for a parent that waits for its pipes to close.
 pub fn note_exit() {
-    if let Some((table, parent)) = TABLE.get().zip(rustix::process::getppid()) {
+    if let Some((table, parent)) = table().zip(rustix::process::getppid()) {
         let thread = HostThread {
             pid: os::pid(),
             tid: os::tid(),
@@ -277,6 +281,6 @@ pub fn note_exit() {
 /// Returns the child that was the last to end, if that was no earlier than `start`.
 pub fn child_that_ended_since(start: Ticks) -> Option<HostThread> {
     let key = Deed::Exited.key(recorder::current()?.pid().into());
-    let note = TABLE.get()?.notes.read(key)?;
+    let note = table()?.notes.read(key)?;
     (note.time >= start).then_some(note.thread)
 }

@@ -1,5 +1,5 @@
-//! The functions that are wrapped, each with the way in which its calls are timed and what they wait
-//! for.
+//! The functions that are wrapped, each with the way in which its calls are timed and what they
+//! wait for.
 
 use std::ffi::c_int;
 
@@ -7,7 +7,7 @@ use lanescope_format::record::waits::WaitKind;
 
 use super::channels::{self, Direction};
 use super::timing::{self, Call};
-use super::{locks, semaphores};
+use super::{locks, sandbox, semaphores};
 use crate::hook::imports::{Arguments, OnStack, Original, Wrapper, wrapper};
 use crate::sources::python;
 use crate::sources::shared::wrappers::descriptor_of;
@@ -98,7 +98,8 @@ pub fn wrappers() -> Vec<Wrapper> {
         quick, Descriptor(Out) => sendmmsg eventfd_write;
         slow, Transfer(In) => copy_file_range;
         slow, Descriptor(In) => accept accept4;
-        slow, Descriptor(Out) => connect fsync fdatasync syncfs sync_file_range ftruncate
+        connect, Descriptor(Out) => connect;
+        slow, Descriptor(Out) => fsync fdatasync syncfs sync_file_range ftruncate
             ftruncate64 fallocate fallocate64 posix_fallocate posix_fallocate64;
         close, Closed => close;
         close_stream, Closed => _IO_file_close;
@@ -150,6 +151,7 @@ pub fn wrappers() -> Vec<Wrapper> {
             semtimedop;
 
         unmap, NONE => munmap;
+        sandbox::control_process, NONE => prctl;
     };
     wrappers.extend(table_with_stack! {
         slow_with_stack, Transfer(In) => __recvfrom_chk;
@@ -239,6 +241,7 @@ unsafe fn on_stream(function: &'static Function, arguments: Arguments) -> isize 
 #[inline(always)]
 unsafe fn close(function: &'static Function, arguments: Arguments) -> isize {
     channels::note_closing(arguments[0] as c_int);
+    timing::forget_busy_file();
     // SAFETY: these are the program's own arguments.
     unsafe { quick(function, arguments) }
 }
@@ -253,6 +256,17 @@ unsafe fn close_stream(function: &'static Function, arguments: Arguments) -> isi
     }
 }
 
+/// The socket has had no peer so far, which must not stay in the cache.
+///
+/// # Safety
+/// These must be the program's own arguments to `connect`.
+unsafe fn connect(function: &'static Function, arguments: Arguments) -> isize {
+    // SAFETY: these are the program's own arguments.
+    let result = unsafe { slow(function, arguments) };
+    channels::forget(arguments[0] as c_int);
+    result
+}
+
 /// # Safety
 /// These must be the program's own arguments to `dup2` or `dup3`.
 unsafe fn replace_descriptor(function: &'static Function, arguments: Arguments) -> isize {
@@ -261,7 +275,8 @@ unsafe fn replace_descriptor(function: &'static Function, arguments: Arguments) 
     unsafe { function.original.call(arguments) }
 }
 
-/// Passes over a call whose timeout, the argument at `INDEX`, is zero. That is polling, not waiting.
+/// Passes over a call whose timeout, the argument at `INDEX`, is zero. That is polling, not
+/// waiting.
 ///
 /// # Safety
 /// These must be the program's own arguments to the function.

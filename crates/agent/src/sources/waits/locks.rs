@@ -1,7 +1,8 @@
 //! Wraps mutexes, read-write locks, condition variables, barriers, joins and futexes.
 //!
 //! A lock that is free is not timed, and glibc keeps the tid of a lock's owner in the lock itself.
-//! For the others, whoever signals leaves a note under the address, but only if a thread waits there.
+//! For the others, whoever signals leaves a note under the address, but only if a thread waits
+//! there.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -12,7 +13,7 @@ use lanescope_format::wakes::{Key, Notes};
 
 use super::functions::Function;
 use super::timing::{self, Call};
-use super::{gil, slots};
+use super::{gil, sandbox, slots};
 use crate::core::{clock, recorder};
 use crate::hook::imports::{Arguments, OnStack};
 
@@ -197,13 +198,13 @@ pub unsafe fn signal(function: &'static Function, arguments: Arguments) -> isize
 /// These must be the program's own arguments to `pthread_barrier_wait`.
 pub unsafe fn wait_at_barrier(function: &'static Function, arguments: Arguments) -> isize {
     // These are the indices of the fields of `struct pthread_barrier`.
-    const ARRIVALS: usize = 0;
+    const ENTERED: usize = 0;
     const COUNT: usize = 2;
     let [barrier, ..] = arguments;
     // SAFETY: these are the program's own arguments, of which the first is a barrier.
     unsafe {
-        let arrivals = word(barrier, ARRIVALS).wrapping_add(1);
-        if arrivals.is_multiple_of(word(barrier, COUNT)) {
+        let entered = word(barrier, ENTERED).wrapping_add(1);
+        if entered.is_multiple_of(word(barrier, COUNT)) {
             note_signal(barrier);
             return function.original.call(arguments);
         }
@@ -240,6 +241,7 @@ pub unsafe fn system_call(
 ) -> isize {
     // SAFETY: these are the program's own arguments.
     let pass_on = move || unsafe { function.original.call_with(arguments, on_stack) };
+    sandbox::check_system_call(arguments);
     let [number, address, operation, ..] = arguments;
     if number == libc::SYS_futex as usize {
         match operation as c_int & libc::FUTEX_CMD_MASK {

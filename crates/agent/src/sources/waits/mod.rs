@@ -18,6 +18,7 @@ mod gil;
 mod locks;
 mod observer;
 mod preemption;
+mod sandbox;
 mod semaphores;
 mod slots;
 mod sockets;
@@ -39,6 +40,7 @@ use crate::sources::shared::ticks::thread_hooks::{self, ThreadListener};
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
+#[inline(always)]
 fn is_on() -> bool {
     IS_ON.load(Relaxed)
 }
@@ -76,10 +78,10 @@ impl Source for Waits {
         if is_on() {
             slots::free_all();
             locks::forget_waiters();
-            python::blocking::forget_readers();
             writer::restart();
             observer::start();
         }
+        python::blocking::forget_readers();
     }
 
     fn pause(&self) {
@@ -93,7 +95,7 @@ impl Source for Waits {
     }
 
     fn thread_ending(&self) {
-        if let Some(slot) = slots::existing() {
+        if let Some(slot) = slots::existing().filter(|_| is_on()) {
             writer::without_cancellation(|| observer::look_at_ending_thread(slot));
         }
         slots::release();
@@ -110,6 +112,8 @@ impl Source for Waits {
 /// A program that starts a thread can also be given the saver thread, which then watches for hangs
 /// and for threads that have no core.
 fn before_creation() {
-    writer::note_second_thread();
-    recorder::prepare();
+    if is_on() {
+        writer::note_second_thread();
+        recorder::prepare();
+    }
 }

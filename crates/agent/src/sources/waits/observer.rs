@@ -1,8 +1,8 @@
 //! Looks at the process's threads from outside, a few times a second, for what no call reports: how
 //! long each has waited for a core, and the waits that have not ended.
 //!
-//! The kernel's `schedstat` gives a thread's total time in a run queue. It needs no privilege and no
-//! perf event, and costs the thread nothing.
+//! The kernel's `schedstat` gives a thread's total time in a run queue. It needs no privilege and
+//! no perf event, and costs the thread nothing.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -170,7 +170,8 @@ impl Seen {
         })
     }
 
-    /// Tells the run of any change in the thread's open call. Returns whether the run is up to date.
+    /// Tells the run of any change in the thread's open call. Returns whether the run is up to
+    /// date.
     fn set_open(&mut self, tid: u32, call: Option<OpenCall>, write: Write) -> bool {
         let start = call.map(|call| call.start);
         if start == self.open_since || call.is_some() && !self.is_programs(tid, write) {

@@ -27,8 +27,8 @@ struct Counts {
 
 impl Counts {
     fn of_this_thread() -> Self {
-        // SAFETY: zeros are valid in each field, and the kernel fills the structure. The call cannot
-        // fail, so it leaves `errno` alone.
+        // SAFETY: zeros are valid in each field, and the kernel fills the structure. The call
+        // cannot fail, so it leaves `errno` alone.
         let usage = unsafe {
             let mut usage: libc::rusage = std::mem::zeroed();
             libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
@@ -42,6 +42,12 @@ impl Counts {
             times_preempted: usage.ru_nivcsw,
         }
     }
+}
+
+/// The part of a call that was not spent waiting for a core, as far as can be told.
+pub struct OwnTime {
+    pub ticks: u64,
+    pub has_blocked: bool,
 }
 
 /// One thread's counts, as it last read them.
@@ -70,20 +76,33 @@ impl LastCounts {
         self.0.take();
     }
 
-    /// Returns how much of the call that has just returned was its own time.
-    pub fn own_ticks(&self, start: Ticks, end: Ticks) -> u64 {
+    /// Returns how long the thread has been blocked since it last read its counts. If it has been
+    /// preempted too, that cannot be told, and this is 0.
+    pub fn blocked_ticks(&self) -> u64 {
         let after = Counts::of_this_thread();
         let before = self.0.replace(after);
-        let whole = ticks_between(start, end);
-        // A signal handler may have read the counts within the call.
-        if before.time > start
-            || after.times_blocked != before.times_blocked
-            || after.times_preempted == before.times_preempted
+        if after.times_blocked == before.times_blocked
+            || after.times_preempted != before.times_preempted
         {
-            return whole;
+            return 0;
         }
         let on_cpu = ticks_in(after.cpu_us.saturating_sub(before.cpu_us));
-        let outside = ticks_between(before.time, start) + ticks_between(end, after.time);
-        whole.min(on_cpu.saturating_sub(outside))
+        ticks_between(before.time, after.time).saturating_sub(on_cpu)
+    }
+
+    /// Returns how much of the call that has just returned was its own time.
+    pub fn own_time(&self, start: Ticks, end: Ticks) -> OwnTime {
+        let after = Counts::of_this_thread();
+        let before = self.0.replace(after);
+        let mut ticks = ticks_between(start, end);
+        let has_blocked = after.times_blocked != before.times_blocked;
+        let was_preempted = after.times_preempted != before.times_preempted;
+        // A signal handler may have read the counts within the call.
+        if was_preempted && !has_blocked && before.time <= start {
+            let on_cpu = ticks_in(after.cpu_us.saturating_sub(before.cpu_us));
+            let outside = ticks_between(before.time, start) + ticks_between(end, after.time);
+            ticks = ticks.min(on_cpu.saturating_sub(outside));
+        }
+        OwnTime { ticks, has_blocked }
     }
 }

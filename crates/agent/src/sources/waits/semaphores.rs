@@ -2,8 +2,9 @@
 //! several.
 //!
 //! A semaphore that is posted by the thread that took it is a lock. One that is posted by another
-//! is a signal. glibc uses only the first half of a `sem_t`, and the notes that tell these apart are
-//! kept in the second. So they reach every process that shares the semaphore, at whatever address.
+//! is a signal. glibc uses only the first half of a `sem_t`, and the notes that tell these apart
+//! are kept in the second. So they reach every process that shares the semaphore, at whatever
+//! address.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 

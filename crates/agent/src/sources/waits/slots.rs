@@ -96,13 +96,13 @@ pub fn existing() -> Option<Owned> {
 /// Returns the calling thread's slot, or `None` if the thread's waits are not recorded.
 #[inline(always)]
 pub fn current() -> Option<Owned> {
-    existing().or_else(take)
+    super::is_on().then(|| existing().or_else(take))?
 }
 
 #[cold]
 fn take() -> Option<Owned> {
     let own = &ThreadData::current().waits;
-    if own.has_ended.get() || Mute::ForGood.is_set() || !super::is_on() {
+    if own.has_ended.get() || Mute::ForGood.is_set() {
         return None;
     }
     guard::run(None, || {
@@ -152,8 +152,8 @@ impl Slot {
         Ticks(self.taken.load(Relaxed))
     }
 
-    /// The fields may be those of two calls, if the thread goes from one to the next meanwhile. Such
-    /// a call is young, or is found to have changed at the next look.
+    /// The fields may be those of two calls, if the thread goes from one to the next meanwhile.
+    /// Such a call is young, or is found to have changed at the next look.
     pub fn open_call(&self) -> Option<OpenCall> {
         let holder = Some(self.holder.load(Relaxed)).filter(|word| *word != 0);
         Some(OpenCall {
@@ -210,6 +210,7 @@ impl Owned {
         self.slot.holder.store(holder, Relaxed);
     }
 
+    #[inline(always)]
     pub fn start(self) -> Ticks {
         Ticks(self.slot.start.load(Relaxed))
     }

@@ -74,8 +74,14 @@ pub fn peer_pid(descriptor: c_int) -> Option<u32> {
     unsafe {
         let mut peer: libc::ucred = std::mem::zeroed();
         let mut len = size_of_val(&peer) as socklen_t;
-        let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
-        let result = libc::getsockopt(descriptor, level, option, (&raw mut peer).cast(), &mut len);
+        let room = (&raw mut peer).cast();
+        let result = libc::getsockopt(
+            descriptor,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            room,
+            &mut len,
+        );
         (result == 0).then_some(peer.pid as u32)
     }
 }

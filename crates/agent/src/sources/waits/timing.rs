@@ -4,9 +4,13 @@
 //! limit stands for them all. The longer a call is, the likelier it is to be that one, so each line
 //! and each file gets its share of the time.
 //!
-//! Reading the clock twice would add a tenth to the smallest system calls. So a thread that has made
-//! thousands in quick succession times only one in [`STRIDE`]. It sees that one of the others has
-//! blocked by the [`coarse_clock`], and then goes back to timing them all.
+//! Reading the clock twice would add a tenth to the smallest system calls. So a thread that has
+//! made thousands in quick succession times only one in [`STRIDE`]. It sees that one of the others
+//! has blocked by the [`coarse_clock`], and then goes back to timing them all.
+//!
+//! Even a wrapper that only returns adds a twentieth, on a processor that forgets its return
+//! addresses in a system call. So calls on the file that such a thread is busy with are not even
+//! watched: the wrapper jumps to the original. A stall among them is found at the next timed call.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -16,7 +20,8 @@ use lanescope_format::record::waits::HostThread;
 use lanescope_format::time::{ClockPair, Ticks};
 
 use super::functions::{Function, Subject};
-use super::slots::{self, Owned};
+use super::preemption::OwnTime;
+use super::slots::{self, Owned, Private};
 use super::writer::{self, Length};
 use super::{channels, coarse_clock};
 use crate::core::clock;
@@ -28,10 +33,15 @@ pub const LONG_US: u64 = 100;
 const ESTIMATE_US: u64 = 2000;
 /// The number is prime, so that the timed calls do not fall on the same place in a loop.
 const STRIDE: u32 = 61;
-/// A group of [`STRIDE`] calls is quick if it takes less than this, with all that lies between them.
+/// A group of [`STRIDE`] calls is quick if it takes less than this, with all that lies between
+/// them.
 const QUICK_GROUP_US: u64 = 200;
-/// A thread begins to pass over calls after this many quick groups in a row.
+/// A thread passes over calls while it has this many quick groups to its credit. It loses them all
+/// when it blocks.
 const QUICK_GROUPS: u32 = 128;
+const MAX_QUICK_GROUPS: u32 = 192;
+/// A group may be slow only because of an interrupt, so it costs the thread no more than this.
+const SLOW_GROUP_COST: u32 = 16;
 
 static CALIBRATION_START: OnceLock<ClockPair> = OnceLock::new();
 static TICKS_PER_US: AtomicU64 = AtomicU64::new(1000);
@@ -97,7 +107,8 @@ impl Returned {
     }
 }
 
-/// How fast one thread is making calls. A signal handler may spoil these counts, which does no harm.
+/// How fast one thread is making calls. A signal handler may spoil these counts, which does no
+/// harm.
 #[derive(Default)]
 pub struct Pace {
     /// How many more calls may go untimed.
@@ -106,6 +117,8 @@ pub struct Pace {
     coarse_time: Cell<u64>,
     /// How many calls were allowed to go untimed after that call.
     granted_skips: Cell<u32>,
+    /// The descriptor of the file that the last estimate was for, if it was for one.
+    busy_file: Cell<Option<i32>>,
     group_calls: Cell<u32>,
     group_start: Cell<Ticks>,
     quick_groups: Cell<u32>,
@@ -115,9 +128,8 @@ pub struct Pace {
 
 impl Pace {
     pub fn reset(&self) {
-        self.skips.set(0);
-        self.granted_skips.set(0);
-        self.quick_groups.set(0);
+        self.note_blocking();
+        self.busy_file.set(None);
         self.unrecorded_ticks.set(0);
     }
 
@@ -128,9 +140,11 @@ impl Pace {
         let group_calls = self.group_calls.get() + calls;
         let is_slow = ticks_between(self.group_start.get(), now) >= ticks_in(QUICK_GROUP_US);
         if is_slow || group_calls >= STRIDE {
-            let quick_groups = self.quick_groups.get().saturating_add(1);
-            self.quick_groups
-                .set(if is_slow { 0 } else { quick_groups });
+            let credit = self.quick_groups.get();
+            self.quick_groups.set(match is_slow {
+                true => credit.saturating_sub(SLOW_GROUP_COST),
+                false => MAX_QUICK_GROUPS.min(credit + 1),
+            });
             self.group_calls.set(0);
             self.group_start.set(now);
         } else {
@@ -144,10 +158,33 @@ impl Pace {
         calls
     }
 
+    /// Has every call timed again, since a thread that has blocked will probably do so again.
+    fn note_blocking(&self) {
+        self.quick_groups.set(0);
+        self.granted_skips.set(0);
+        self.skips.set(0);
+    }
+
+    pub fn set_busy_file(&self, descriptor: Option<i32>) {
+        self.busy_file.set(descriptor);
+    }
+
+    #[inline(always)]
+    fn is_on_busy_file(&self, function: &Function, arguments: Arguments) -> bool {
+        matches!(function.subject, Subject::Transfer(_))
+            && self.busy_file.get() == Some(arguments[0] as i32)
+    }
+
     /// Whether the thread would pass over calls, if only the coarse clock had been found.
     pub fn needs_coarse_clock(&self) -> bool {
         self.quick_groups.get() >= QUICK_GROUPS && !coarse_clock::is_found()
     }
+}
+
+/// The thread is closing a descriptor, whose number may next be a socket's.
+#[inline(always)]
+pub fn forget_busy_file() {
+    slots::existing().inspect(|slot| slot.private().pace.set_busy_file(None));
 }
 
 /// Makes a call through `pass_on`, and times it unless the thread is making very many.
@@ -163,6 +200,9 @@ pub fn sample(
         && pace.coarse_time.get() == coarse_clock::read()
     {
         pace.skips.set(pace.skips.get().wrapping_sub(1));
+        if pace.is_on_busy_file(function, arguments) {
+            return pass_on();
+        }
         let start = slot.start();
         let result = slot.while_in(function, arguments[0], pass_on);
         if pace.coarse_time.get() != coarse_clock::read() {
@@ -190,12 +230,15 @@ fn time(call: Call, pass_on: &dyn Fn() -> isize, is_sampled: bool) -> isize {
     let Some(slot) = slots::current() else {
         return pass_on();
     };
+    let pace = &slot.private().pace;
+    if pace.granted_skips.get() > 0 {
+        look_for_stall(slot, call);
+    }
     let start = slot.private().counts.before_call();
     if let Subject::Transfer(direction) | Subject::Descriptor(direction) = call.function.subject {
         channels::note_use(slot, call.arguments[0] as i32, direction, start);
     }
     let returned = time_from(start, slot, call, pass_on);
-    let pace = &slot.private().pace;
     let calls = is_sampled.then(|| pace.count_timed_call(returned.end));
     account(slot, &returned, calls.unwrap_or(1));
     returned.result
@@ -237,7 +280,10 @@ pub fn account(slot: Owned, returned: &Returned, calls: u32) {
 #[cold]
 fn write_if_still_long(slot: Owned, returned: &Returned) {
     let counts = &slot.private().counts;
-    let ticks = counts.own_ticks(returned.start, returned.end);
+    let OwnTime { ticks, has_blocked } = counts.own_time(returned.start, returned.end);
+    if has_blocked {
+        slot.private().pace.note_blocking();
+    }
     if ticks >= ticks_in(LONG_US) {
         writer::write(slot, returned, Length::Observed(ticks));
     }
@@ -254,7 +300,33 @@ fn account_for_untimed(slot: Owned, call: Call, start: Ticks, result: isize) {
         start,
         end: clock::now(),
     };
-    if returned.ticks() >= ticks_in(QUICK_GROUP_US) {
+    if returned.ticks() >= ticks_in(QUICK_GROUP_US) && super::is_on() {
         write_if_still_long(slot, &returned);
+    }
+}
+
+/// Looks whether the thread has blocked since its last timed call, and so in one that it passed
+/// over. If `call`, which is about to be made, is on the busy file, it stands for that one.
+fn look_for_stall(slot: Owned, call: Call) {
+    let Private { pace, counts, .. } = slot.private();
+    let start = slot.start();
+    let end = clock::now();
+    let gap = ticks_between(start, end);
+    if gap < ticks_in(QUICK_GROUP_US) {
+        return;
+    }
+    let ticks = counts.blocked_ticks().min(gap);
+    if ticks < ticks_in(LONG_US) {
+        return;
+    }
+    pace.note_blocking();
+    if pace.is_on_busy_file(call.function, call.arguments) {
+        let returned = Returned {
+            call,
+            result: 0,
+            start,
+            end,
+        };
+        writer::write(slot, &returned, Length::Estimated(ticks));
     }
 }

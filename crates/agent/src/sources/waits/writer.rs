@@ -78,8 +78,8 @@ fn signal_mask() -> u64 {
     mask
 }
 
-/// Whether the thread has Python frames that are safe to read. A signal handler may have interrupted
-/// the making of one, and is known by the signal that it blocks.
+/// Whether the thread has Python frames that are safe to read. A signal handler may have
+/// interrupted the making of one, and is known by the signal that it blocks.
 fn may_read_python() -> bool {
     python::is_present() && signal_mask() & !FIRST_SIGNAL_MASK.load(Relaxed) == 0
 }
@@ -157,7 +157,8 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn write(&self, recorder: &'static Recorder) -> Option<()> {
-        if self.slot.private().pace.needs_coarse_clock() {
+        let pace = &self.slot.private().pace;
+        if pace.needs_coarse_clock() {
             coarse_clock::find();
         }
         let describer = Describer {
@@ -167,18 +168,20 @@ impl Writer<'_> {
         };
         let description = describer.describe();
         let (Length::Observed(ticks) | Length::Estimated(ticks)) = self.length;
+        let Returned { call, end, .. } = *self.returned;
+        let is_estimate = matches!(self.length, Length::Estimated(_));
+        let is_on_file = description.kind == WaitKind::File && description.bytes.is_some();
+        pace.set_busy_file((is_estimate && is_on_file).then_some(call.arguments[0] as c_int));
         if !is_worth_a_pool(recorder, &description, ticks) {
             return None;
         }
         save_if_due(recorder);
-        let Returned { call, end, .. } = *self.returned;
         let start = Ticks(end.0.saturating_sub(ticks));
         // What began before a pause still gets its end.
         if recorder::is_pause_on() && start.0 >= LAST_PAUSE.load(Relaxed) {
             return None;
         }
         let wait = description.to_wait(call.function, start, ticks);
-        let is_estimate = matches!(self.length, Length::Estimated(_));
         Thread::current().write(Record::Wait(Wait {
             is_estimate,
             line: self.line(),
@@ -206,7 +209,8 @@ impl Writer<'_> {
     }
 }
 
-/// A shell and the tools of a pipeline do little but wait for each other, which is not worth a pool.
+/// A shell and the tools of a pipeline do little but wait for each other, which is not worth a
+/// pool.
 fn is_worth_a_pool(recorder: &Recorder, description: &Description, ticks: u64) -> bool {
     let limit_us = match IS_SYSTEM_TOOL.load(Relaxed) {
         _ if recorder.has_pool() => return true,

@@ -73,8 +73,8 @@ pub fn named_line(walker: &mut Walker, registers: Registers) -> Option<SiteId> {
         .then(|| define_callers(SiteKind::NamedLine, walker, &mut memory, registers, |_| {}))?
 }
 
-/// Walks the stack, and defines a site for those callers that lie in the user's binaries. `visit` is
-/// given the stack pointer of each caller.
+/// Walks the stack, and defines a site for those callers that lie in the user's binaries. `visit`
+/// is given the stack pointer of each caller.
 fn define_callers(
     kind: SiteKind,
     walker: &mut Walker,

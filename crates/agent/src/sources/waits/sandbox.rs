@@ -1,0 +1,52 @@
+//! Stops recording waits in a process that restricts its own system calls. Describing a wait takes
+//! calls that the program never makes, and its filter may kill it for one.
+
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
+
+use lanescope_format::loss::LossCode;
+
+use super::IS_ON;
+use super::functions::Function;
+use crate::core::{guard, recorder};
+use crate::hook::imports::Arguments;
+
+/// The loss is reported now, while that can still be done.
+#[cold]
+fn stop_recording() {
+    guard::run((), || {
+        let is_own = recorder::current().is_some_and(|recorder| recorder.is_this_process());
+        if is_own && IS_ON.swap(false, Relaxed) {
+            recorder::report_loss(
+                LossCode::WaitsMissing,
+                "waits were not recorded after the program had restricted its system calls",
+                "run it without its sandbox, or pass --waits off",
+            );
+        }
+    });
+}
+
+/// Looks at the arguments of a call of `syscall`. Libraries probe for seccomp with calls that must
+/// fail, and those are passed over.
+#[inline(always)]
+pub fn check_system_call([number, mode, flags, filter, ..]: Arguments) {
+    if number == libc::SYS_seccomp as usize {
+        match mode as u32 {
+            libc::SECCOMP_SET_MODE_STRICT if flags as u32 == 0 => stop_recording(),
+            libc::SECCOMP_SET_MODE_FILTER if filter != 0 => stop_recording(),
+            _ => {}
+        }
+    }
+}
+
+/// # Safety
+/// These must be the program's own arguments to `prctl`.
+pub unsafe fn control_process(function: &'static Function, arguments: Arguments) -> isize {
+    let [option, mode, filter, ..] = arguments;
+    let is_probe = mode as u32 == libc::SECCOMP_MODE_FILTER && filter == 0;
+    if option as c_int == libc::PR_SET_SECCOMP && !is_probe {
+        stop_recording();
+    }
+    // SAFETY: these are the program's own arguments.
+    unsafe { function.original.call(arguments) }
+}
