@@ -431,7 +431,6 @@ fn a_view_has_the_self_times_of_its_window() {
         program.spans[row as usize].self_ns = self_ns;
     }
     let trace = program.trace(ProcessId(0));
-    let all_blocks = trace.blocks(&Filter::new(TableSet::ALL)).unwrap().len();
     for length_ns in [1, 1000, end_ns / 20, end_ns] {
         let start_ns = rng.i64(0..end_ns / 2);
         let window = start_ns..start_ns + length_ns;
@@ -449,10 +448,10 @@ fn a_view_has_the_self_times_of_its_window() {
             found.extend(batch.spans.iter().map(row));
         }
         assert_eq!(found, self_times(&program, &window));
-        if length_ns < end_ns {
-            assert!(view.blocks(&Filter::new(TableSet::ALL)).unwrap().len() < all_blocks);
-        }
     }
+    let block_count = |trace: &Trace| trace.blocks(&Filter::new(TableSet::ALL)).unwrap().len();
+    let ending = trace.clipped(end_ns - 1000..end_ns).unwrap();
+    assert_eq!((block_count(&ending), block_count(&trace)), (1, 4));
 }
 
 #[test]
