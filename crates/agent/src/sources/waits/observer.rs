@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 
 use super::slots::{self, OpenCall, Owned, Slot};
 use super::timing::{LONG_US, ticks_between, ticks_in};
-use super::{describe, writer};
+use super::{describe, preemption, writer};
 use crate::core::recorder::{self, PerProcess, Recorder};
 use crate::core::{clock, guard, os};
 
@@ -80,13 +80,31 @@ pub fn look_at_the_end(write: Write) {
 }
 
 /// Records the last period of the calling thread, whose totals are about to be gone.
+///
+/// The program's other threads would see the descriptor if this one opened `schedstat`. But a
+/// thread that is preempted more often than it blocks was ready whenever it neither ran nor has a
+/// row, so readers can work that time out.
 pub fn look_at_ending_thread(slot: Owned) {
-    let has_lived = ticks_between(slot.shared().taken(), clock::now()) >= ticks_in(SHORT_LIFE_US);
-    if has_lived && recorder::current().is_some_and(Recorder::has_pool) {
+    let end = clock::now();
+    if ticks_between(slot.shared().taken(), end) >= ticks_in(SHORT_LIFE_US)
+        && recorder::current().is_some_and(Recorder::has_pool)
+        && let Some(cpu_ns) = preemption::cpu_ns_if_mostly_preempted()
+    {
         let mut observer = guard::lock(OBSERVER.get());
         let seen = observer.seen(slot.tid(), Some(slot.shared()));
-        seen.end_period(slot.tid(), &mut writer::write_own);
+        seen.is_programs = Some(true);
+        let period_ns = nanoseconds_between(seen.period_start, end);
+        let running_ns = cpu_ns.saturating_sub(seen.times.running_ns);
+        let times = Times {
+            running_ns: cpu_ns,
+            ready_ns: seen.times.ready_ns + period_ns.saturating_sub(running_ns),
+        };
+        seen.end_period(slot.tid(), times, &mut writer::write_own);
     }
+}
+
+fn nanoseconds_between(start: Ticks, end: Ticks) -> u64 {
+    ticks_between(start, end) / ticks_in(1).max(1) * 1000
 }
 
 impl Observer {
@@ -117,7 +135,9 @@ impl Observer {
         for tid in tids.into_iter().filter(|tid| Some(*tid) != saver) {
             let slot = slots.get(&tid).copied();
             let seen = self.seen(tid, slot);
-            let was_busy = seen.end_period(tid, write);
+            let is_wanted = seen.is_programs != Some(false);
+            let times = is_wanted.then(|| Times::of_thread(tid)).flatten();
+            let was_busy = times.and_then(|times| seen.end_period(tid, times, write));
             let is_old = |call: &OpenCall| ticks_between(call.start, start) >= ticks_in(open_us);
             // A thread that has left its call by a jump still shows it, but is seen to run.
             let is_stale = |call: &OpenCall| was_busy.is_some_and(|since| call.start < since);
@@ -135,8 +155,7 @@ impl Observer {
 impl Seen {
     /// Records the thread's time without a core since its last period, if there was enough. Returns
     /// the start of the period if the thread ran for much of it.
-    fn end_period(&mut self, tid: u32, write: Write) -> Option<Ticks> {
-        let times = Times::of_thread(tid).filter(|_| self.is_programs != Some(false))?;
+    fn end_period(&mut self, tid: u32, times: Times, write: Write) -> Option<Ticks> {
         let period = Scheduling {
             tid,
             start: self.period_start,
@@ -144,7 +163,7 @@ impl Seen {
             running_ns: times.running_ns.saturating_sub(self.times.running_ns),
             ready_ns: times.ready_ns.saturating_sub(self.times.ready_ns),
         };
-        let period_ns = ticks_between(period.start, period.end) / ticks_in(1).max(1) * 1000;
+        let period_ns = nanoseconds_between(period.start, period.end);
         let is_wanted = period.ready_ns >= MIN_READY_NS.max(period_ns / 100);
         if !is_wanted || !self.is_programs(tid, write) || write(Record::Scheduling(period)) {
             self.times = times;

@@ -44,6 +44,13 @@ impl Counts {
     }
 }
 
+/// Returns the calling thread's time on the CPU, if it has been preempted more often than it has
+/// blocked.
+pub fn cpu_ns_if_mostly_preempted() -> Option<u64> {
+    let counts = Counts::of_this_thread();
+    (counts.times_preempted > counts.times_blocked).then_some(counts.cpu_us * 1000)
+}
+
 /// The part of a call that was not spent waiting for a core, as far as can be told.
 pub struct OwnTime {
     pub ticks: u64,

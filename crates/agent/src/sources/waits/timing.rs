@@ -203,9 +203,11 @@ pub fn sample(
         if pace.is_on_busy_file(function, arguments) {
             return pass_on();
         }
+        // These are read now, because a signal handler's calls may change them.
         let start = slot.start();
+        let coarse_time = pace.coarse_time.get();
         let result = slot.while_in(function, arguments[0], pass_on);
-        if pace.coarse_time.get() != coarse_clock::read() {
+        if coarse_time != coarse_clock::read() {
             account_for_untimed(slot, Call::new(function, arguments), start, result);
         }
         return result;

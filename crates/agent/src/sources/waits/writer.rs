@@ -57,11 +57,15 @@ pub fn note_pause() {
     LAST_PAUSE.store(clock::now().0, Relaxed);
 }
 
-/// Makes the table of modules while that is still safe. It takes the loader's lock, which a thread
-/// must not wait for while it holds one of the program's.
+/// Does what is safe only while the program has one thread. Another thread would see a file that is
+/// opened. And the table of modules takes the loader's lock, which a thread must not wait for while
+/// it holds one of the program's.
 pub fn note_second_thread() {
-    if !HAS_HAD_THREADS.swap(true, Relaxed) && wants_native_lines() {
-        modules::refresh();
+    if !HAS_HAD_THREADS.swap(true, Relaxed) {
+        coarse_clock::find();
+        if wants_native_lines() {
+            modules::refresh();
+        }
     }
 }
 
@@ -158,7 +162,7 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn write(&self, recorder: &'static Recorder) -> Option<()> {
         let pace = &self.slot.private().pace;
-        if pace.needs_coarse_clock() {
+        if pace.needs_coarse_clock() && !HAS_HAD_THREADS.load(Relaxed) {
             coarse_clock::find();
         }
         let describer = Describer {
