@@ -107,6 +107,7 @@ static void jump_out(void) {
   char byte;
   pthread_create(&thread, NULL, nothing, NULL);
   pthread_join(thread, NULL);
+  usleep(1000);
   if (!sigsetjmp(target, 1)) {
     alarm_in(600, jump, 0);
     assert(read(ends[0], &byte, 1) > 1);

@@ -106,6 +106,7 @@ impl Source for Waits {
             writer::write_last_look();
             channels::note_exit();
         }
+        sandbox::report_stop();
     }
 }
 

@@ -2,28 +2,35 @@
 //! calls that the program never makes, and its filter may kill it for one.
 
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use lanescope_format::loss::LossCode;
 
 use super::IS_ON;
 use super::functions::Function;
-use crate::core::{guard, recorder};
+use crate::core::recorder;
 use crate::hook::imports::Arguments;
 
-/// The loss is reported now, while that can still be done.
+static HAS_UNREPORTED_STOP: AtomicBool = AtomicBool::new(false);
+
 #[cold]
 fn stop_recording() {
-    guard::run((), || {
-        let is_own = recorder::current().is_some_and(|recorder| recorder.is_this_process());
-        if is_own && IS_ON.swap(false, Relaxed) {
-            recorder::report_loss(
-                LossCode::WaitsMissing,
-                "waits were not recorded after the program had restricted its system calls",
-                "run it without its sandbox, or pass --waits off",
-            );
-        }
-    });
+    let is_own = recorder::current().is_some_and(|recorder| recorder.is_this_process());
+    if is_own && IS_ON.swap(false, Relaxed) {
+        HAS_UNREPORTED_STOP.store(true, Relaxed);
+    }
+}
+
+/// Reports the loss as the process ends. A wrapper that only installs a filter and starts another
+/// program has lost nothing, and never comes here.
+pub fn report_stop() {
+    if HAS_UNREPORTED_STOP.swap(false, Relaxed) {
+        recorder::report_loss(
+            LossCode::WaitsMissing,
+            "waits were not recorded after the program had restricted its system calls",
+            "run it without its sandbox, or pass --waits off",
+        );
+    }
 }
 
 /// Looks at the arguments of a call of `syscall`. Libraries probe for seccomp with calls that must
