@@ -20,7 +20,7 @@ def parse():
         pass
 
 def refuse():
-    raise Refused("too \\x1b[31mred" + "!" * 500 + "\\nand a second line", 7)
+    raise Refused("the password is " + "fish"[::-1], 7)
 
 def catch():
     try:
@@ -31,6 +31,15 @@ def catch():
     thread.start()
     thread.join()
     sys.exit(3)
+
+class OutOfMemoryError(RuntimeError):
+    pass
+
+def exhaust():
+    raise OutOfMemoryError("CUDA out of memory. \\x1b[31m" + "!" * 500 + "\\nand a second line")
+
+def give_up():
+    raise OutOfMemoryError("no room for " + "fish"[::-1])
 
 globals()[sys.argv[1]]()
 """
@@ -46,15 +55,25 @@ def program(tmp_path):
 def test_the_line_is_the_users_innermost(record, python, program):
     ((name, message, *place),) = record(python, program, "parse", status=1).rows(EXCEPTIONS)
     assert (name, place) == ("JSONDecodeError", ["parse", str(program), 10])
-    assert message.startswith("Expecting property name")
+    assert message is None
 
 
-def test_the_message_is_cut_and_runs_no_code_of_the_programs(record, python, program):
+def test_no_code_of_the_programs_is_run(record, python, program):
     run = record(python, program, "refuse", status=1)
-    assert run.rows(EXCEPTIONS) == [
-        ("Refused", "too \x1b[31mred".ljust(200, "!"), "refuse", str(program), 15)
-    ]
+    assert run.rows(EXCEPTIONS) == [("Refused", None, "refuse", str(program), 15)]
     assert run.stdout == "asked for its text\n"
+
+
+@pytest.mark.parametrize("function", ["refuse", "give_up"])
+def test_a_message_that_the_program_wrote_is_left_out(record, program, function):
+    run = record(PYTHON, program, function, status=1)
+    assert run.rows("SELECT function, message FROM exceptions") == [(function, None)]
+    assert not any(b"hsif" in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+
+
+def test_the_start_of_an_allocators_message_is_kept(record, python, program):
+    run = record(python, program, "exhaust", status=1)
+    assert run.value("SELECT message FROM exceptions") == "CUDA out of memory. \x1b[31m".ljust(200, "!")
     assert "\x1b" not in lanescope("last", run.path).stdout + lanescope("why", run.path).stdout
 
 

@@ -13,6 +13,7 @@ use crate::why::Place;
 pub struct Exception {
     /// The name of its class.
     pub name: String,
+    /// It is empty unless a device ran out of memory.
     pub message: String,
     /// The traceback's innermost function of the user's, or else its innermost of all.
     pub function: Option<String>,

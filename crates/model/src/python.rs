@@ -103,7 +103,8 @@ pub struct Exception {
     pub time_ns: i64,
     /// The name of its class.
     pub name: String,
-    /// The start of its message, which may be empty.
+    /// The start of the message of an out-of-memory error. It is empty for any other exception,
+    /// whose message may quote the program's data.
     pub message: String,
     /// Gives the function, file and line of the traceback's innermost frame of the user's, or else
     /// of its innermost frame.

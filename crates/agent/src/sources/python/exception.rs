@@ -1,6 +1,8 @@
 //! Records the exception that ends the program.
 //!
 //! It is read from the interpreter's structures. Calling `str` on it would run the program's code.
+//! Runs are shared and a message may quote the program's data, so only that of a device's allocator
+//! is kept.
 
 use lanescope_format::record::{Record, Text};
 use lanescope_knowledge::ownership::Owner;
@@ -9,7 +11,7 @@ use super::api::Object;
 use super::{Interpreter, field, lines, stack};
 use crate::core::recorder::Thread;
 
-/// Runs are shared, and a long message is likely to quote the program's data.
+/// PyTorch gives the size of the request and of the free memory within this many characters.
 const MAX_MESSAGE_CHARACTERS: usize = 200;
 
 /// Handles the audit event that precedes the printing of an uncaught exception. The interpreter
@@ -31,13 +33,23 @@ pub unsafe fn record(interpreter: &Interpreter, arguments: Object) -> Option<()>
             .then_some(())?;
         let location = place_to_blame(interpreter, traceback)
             .and_then(|place| lines::at(interpreter, place.code, place.offset));
+        let name = interpreter.type_name(exception);
+        let message = Some(message(interpreter, exception))
+            .filter(|message| is_out_of_memory(name, message))
+            .unwrap_or_default();
         Thread::current().write(Record::Exception {
-            name: Text(interpreter.type_name(exception)),
-            message: message(interpreter, exception).as_str().into(),
+            name: Text(name),
+            message: message.as_str().into(),
             location,
         });
     }
     Some(())
+}
+
+/// Whether the exception is an allocator's, such as PyTorch's "CUDA out of memory. Tried to
+/// allocate…". CPython's own `MemoryError` has no message, so one that has is the program's.
+fn is_out_of_memory(class: &[u8], message: &str) -> bool {
+    class.ends_with(b"OutOfMemoryError") && message.contains(" out of memory. ")
 }
 
 /// An instruction that the exception passed.
