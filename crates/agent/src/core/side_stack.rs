@@ -15,9 +15,16 @@ use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::arch;
 use crate::core::mute::{self, Mute};
+use crate::core::peek::PAGE_BYTES;
 use crate::core::{guard, thread_block, thread_exit, threads};
 
 const BYTES: usize = 512 << 10;
+/// The size of a stack that is [borrowed](borrow) where address space is tight. Many threads may
+/// have one at once, as when a barrier ends all their waits.
+const SHORT_BYTES: usize = 256 << 10;
+/// A short stack's top lies this far below the end of its mapping. That tells it from a full one by
+/// the same word that publishes it, and keeps the alignment that the switch needs.
+const SHORT_MARK: usize = 64;
 const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const MAP_FLAGS: MapFlags = MapFlags::PRIVATE
     .union(MapFlags::NORESERVE)
@@ -28,10 +35,33 @@ const DESTRUCTOR_ROUNDS: u8 = 4;
 static FAILURES: AtomicU64 = AtomicU64::new(0);
 
 struct State {
-    /// The lowest address of the stack, or null if the thread has none.
+    /// The address [`BYTES`] below the top of the stack, or null if the thread has none.
     base: Cell<*mut c_void>,
     is_adopted: Cell<bool>,
     destructor_rounds: Cell<u8>,
+}
+
+/// The pages of a stack.
+struct Mapping {
+    start: *mut c_void,
+    bytes: usize,
+}
+
+impl Mapping {
+    /// Returns the mapping that a value of [`State::base`] stands for.
+    fn of_base(base: *mut c_void) -> Option<Self> {
+        let (bytes, mark) = match base.addr().is_multiple_of(PAGE_BYTES) {
+            true => (BYTES, 0),
+            false => (SHORT_BYTES, SHORT_MARK),
+        };
+        let start = base.wrapping_byte_add(BYTES - bytes + mark);
+        (!base.is_null()).then_some(Self { start, bytes })
+    }
+
+    fn base(&self) -> *mut c_void {
+        let mark = if self.bytes == BYTES { 0 } else { SHORT_MARK };
+        self.start.wrapping_byte_sub(BYTES - self.bytes + mark)
+    }
 }
 
 arch::side_stack::define_switch! {
@@ -53,8 +83,9 @@ fn state() -> &'static State {
 /// Whether the caller is running on its side stack.
 pub fn is_current() -> bool {
     let local = 0_u8;
-    let base = state().base.get();
-    !base.is_null() && (&raw const local).addr().wrapping_sub(base.addr()) < BYTES
+    Mapping::of_base(state().base.get()).is_some_and(|stack| {
+        (&raw const local).addr().wrapping_sub(stack.start.addr()) < stack.bytes
+    })
 }
 
 /// Runs `work` on the side stack, and returns whether it could. The caller must not be on that
@@ -75,10 +106,15 @@ pub fn run(mut work: impl FnMut()) -> bool {
 
 /// Runs optional `work` on the side stack. It is left undone if the agent is at work on this
 /// thread's own stack, if the thread is ending or is the agent's, or if there is no memory.
-pub fn try_run(mut work: impl FnMut()) {
+pub fn try_run(work: impl FnMut()) {
+    try_run_with(BYTES, work);
+}
+
+/// Does what [`try_run`] does, with a stack of `bytes` if the thread has none yet.
+fn try_run_with(bytes: usize, mut work: impl FnMut()) {
     if is_current() {
         work();
-    } else if !Mute::InAgent.is_set() && !Mute::ForGood.is_set() && map() {
+    } else if !Mute::InAgent.is_set() && !Mute::ForGood.is_set() && map(bytes) {
         run(|| {
             if adopt() {
                 work();
@@ -90,8 +126,8 @@ pub fn try_run(mut work: impl FnMut()) {
 /// Runs `work` as [`try_run`] does, for a source that may need this on every thread. Returns
 /// whether it has run.
 ///
-/// Where address space is tight, a stack that was made for this is freed again. On a processor that
-/// has no side stacks, `work` runs on the thread's own.
+/// Where address space is tight, a stack that is made for this is short, and is freed again. On a
+/// processor that has no side stacks, `work` runs on the thread's own.
 pub fn borrow(mut work: impl FnMut()) -> bool {
     if !arch::side_stack::is_supported() {
         return (!Mute::ForGood.is_set())
@@ -100,7 +136,7 @@ pub fn borrow(mut work: impl FnMut()) -> bool {
     }
     let is_temporary = state().base.get().is_null() && address_space::is_tight();
     let mut has_run = false;
-    try_run(|| {
+    try_run_with(if is_temporary { SHORT_BYTES } else { BYTES }, || {
         work();
         has_run = true;
     });
@@ -114,27 +150,31 @@ pub fn borrow(mut work: impl FnMut()) -> bool {
 fn unmap() {
     let state = state();
     state.is_adopted.set(false);
-    let base = state.base.take();
-    if !base.is_null() {
+    if let Some(stack) = Mapping::of_base(state.base.take()) {
         // SAFETY: the mapping is this thread's, and the thread is on its own stack.
-        let _ = unsafe { mm::munmap(base, BYTES) };
+        let _ = unsafe { mm::munmap(stack.start, stack.bytes) };
     }
 }
 
 /// Makes sure that the thread has a side stack. The switch would map one too, but counts a failure.
-fn map() -> bool {
+fn map(bytes: usize) -> bool {
     let base = &state().base;
     if base.get().is_null() && arch::side_stack::is_supported() {
         // SAFETY: only this thread reaches the cell. The mapping is new, and is undone only if a
         // signal handler has stored another meanwhile.
         unsafe {
             let place = AtomicPtr::from_ptr(base.as_ptr());
-            if let Ok(stack) = mm::mmap_anonymous(null_mut(), BYTES, PROTECTION, MAP_FLAGS)
+            if let Ok(start) = mm::mmap_anonymous(null_mut(), bytes, PROTECTION, MAP_FLAGS)
                 && place
-                    .compare_exchange(null_mut(), stack, Relaxed, Relaxed)
+                    .compare_exchange(
+                        null_mut(),
+                        Mapping { start, bytes }.base(),
+                        Relaxed,
+                        Relaxed,
+                    )
                     .is_err()
             {
-                let _ = mm::munmap(stack, BYTES);
+                let _ = mm::munmap(start, bytes);
             }
         }
     }
@@ -145,9 +185,11 @@ fn map() -> bool {
 /// thread is the agent's or is ending, and so is not to be recorded.
 pub fn adopt() -> bool {
     let state = state();
-    if !state.is_adopted.replace(true) {
+    if !state.is_adopted.replace(true)
+        && let Some(stack) = Mapping::of_base(state.base.get())
+    {
         // SAFETY: the lowest page of the side stack is far from use, and becomes its guard page.
-        let _ = unsafe { mm::mprotect(state.base.get(), 1, MprotectFlags::empty()) };
+        let _ = unsafe { mm::mprotect(stack.start, 1, MprotectFlags::empty()) };
         if threads::is_being_spawned() {
             Mute::ForGood.set(true);
         }
