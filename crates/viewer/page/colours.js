@@ -1,5 +1,5 @@
 // Colours, from Okabe and Ito's palette for colour-blind readers. There are more causes than it has colours, so some
-// are hatched too, and no colour stands anywhere without its name.
+// have other hues and tints, waits are hatched, and no colour stands anywhere without its name.
 
 import { element } from "./dom.js";
 
@@ -15,6 +15,16 @@ const CAUSES = {
   "waiting for stream": ["#009e73", true],
   "waiting for rank": ["#cc79a7", true],
   waiting: ["#56b4e9", true],
+  checkpointing: ["#8fd3bd"],
+  evaluation: ["#e6bcd3"],
+  "waiting for the GIL": ["#f0e442", true],
+  "waiting for a core": ["#d55e00", true],
+  sleeping: ["#8fd3bd", true],
+  "file I/O": ["#e69f00", true],
+  network: ["#a99be0", true],
+  lock: ["#b08d57", true],
+  imbalance: ["#b08d57"],
+  "exposed copy": ["#eaae80"],
   "start-up": ["#999999"],
   "device work": ["#46566b"],
   paused: ["#999999", true],
