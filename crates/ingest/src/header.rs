@@ -14,7 +14,7 @@ pub struct Header {
     pub clock_offsets: ClockOffsets,
     /// The hosts' clocks, if there are several. The first is the trace's own.
     pub clocks: Vec<HostClock>,
-    /// Whether lanescope recorded the trace.
+    /// Whether the trace is a run, rather than an export of one or another tool's trace.
     pub is_run: bool,
     /// The binaries that would give names to a run's code, and are gone or have changed.
     pub missing_binaries: Vec<PathBuf>,

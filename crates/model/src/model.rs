@@ -54,6 +54,9 @@ pub struct Process {
     pub kept_from_ns: Option<i64>,
     /// How many cores it may use: those of its affinity, capped by its cgroup's quota.
     pub cores: Option<f32>,
+    /// Whether lanescope recorded it, so that the cost of its events is known. Exports keep this.
+    #[serde(rename = "own_recording")]
+    pub is_own_recording: bool,
     /// Whether it is still running, as far as the host that reads the trace can tell.
     #[serde(skip)]
     pub is_running: bool,

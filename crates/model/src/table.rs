@@ -192,6 +192,7 @@ tables! {
         exit: Integer = row.exit,
         kept_from_ns: Integer = row.kept_from_ns,
         cores: Real = row.cores.map(f64::from),
+        own_recording: Integer = row.is_own_recording,
     }
     threads |batch, row, index| {
         process: Integer = batch.process,

@@ -262,9 +262,11 @@ impl Trace {
 
 /// What is known without reading a row.
 impl Trace {
-    /// Whether lanescope recorded it.
-    pub fn is_run(&self) -> bool {
+    /// Whether lanescope recorded the trace, which is then a run or an export of one.
+    pub fn is_own_recording(&self) -> bool {
+        let processes = self.processes();
         self.shared.header.is_run
+            || !processes.is_empty() && processes.iter().all(|process| process.is_own_recording)
     }
 
     /// Returns the run's files, if the trace was opened from those and not from the cache.

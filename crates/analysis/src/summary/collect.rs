@@ -391,7 +391,9 @@ impl Totals {
             steps,
             ..Summary::default()
         };
-        summary.cost = trace.is_run().then(|| self.short_spans.into_cost(&summary));
+        summary.cost = trace
+            .is_own_recording()
+            .then(|| self.short_spans.into_cost(&summary));
         summary.clocks = trace.clocks().to_vec();
         summary.duration_ns = trace.end_ns() - trace.start_ns();
         summary.processes = trace.processes().to_vec();

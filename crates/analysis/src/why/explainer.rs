@@ -137,7 +137,11 @@ impl<O: Observer> Explainer<O> {
         process: &Process,
         observed: &mut O::InProcess,
     ) -> io::Result<()> {
-        let timeline = Timeline::of(gathered.take_host_rows()?, process, self.trace.is_run())?;
+        let timeline = Timeline::of(
+            gathered.take_host_rows()?,
+            process,
+            self.trace.is_own_recording(),
+        )?;
         let mut steps = Steps::find(&timeline, process)?;
         let Gathered {
             places,

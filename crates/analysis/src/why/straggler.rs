@@ -85,7 +85,11 @@ impl Fold for WhileLate<'_> {
 
 impl WhileLate<'_> {
     fn explain(&mut self, mut gathered: Gathered, process: &Process) -> io::Result<()> {
-        let timeline = Timeline::of(gathered.take_host_rows()?, process, self.trace.is_run())?;
+        let timeline = Timeline::of(
+            gathered.take_host_rows()?,
+            process,
+            self.trace.is_own_recording(),
+        )?;
         let mut steps = Steps::find(&timeline, process)?;
         let Gathered {
             places,

@@ -222,6 +222,7 @@ impl Carried {
             process.has_vanished = carried.has_vanished;
             process.kept_from_ns = carried.kept_from_ns;
             process.cores = carried.cores;
+            process.is_own_recording = carried.is_own_recording;
             if let Some(command) = &carried.command {
                 process.command = command.as_str().into();
             }

@@ -366,6 +366,7 @@ pub fn processes(mut recordings: Vec<Recording>) -> Result<(Vec<Process>, Vec<Re
             cores: extras
                 .millicores
                 .map(|millicores| millicores as f32 / 1000.0),
+            is_own_recording: true,
             is_running: false,
             has_vanished: false,
         };

@@ -70,6 +70,7 @@ pub fn process(fields: &Fields) -> Option<Process> {
         exit: fields.number("exit"),
         kept_from_ns: fields.time("kept_from_ns"),
         cores: Some(fields.real("cores") as f32).filter(|cores| *cores > 0.0),
+        is_own_recording: fields.is_true("own_recording"),
         ..Process::default()
     })
 }

@@ -58,6 +58,8 @@ pub struct CarriedProcess {
     pub has_vanished: bool,
     pub kept_from_ns: Option<i64>,
     pub cores: Option<f32>,
+    #[serde(default)]
+    pub is_own_recording: bool,
 }
 
 impl CarriedProcess {
@@ -99,6 +101,7 @@ impl CarriedProcess {
             has_vanished: process.has_vanished,
             kept_from_ns: process.kept_from_ns,
             cores: process.cores,
+            is_own_recording: process.is_own_recording,
         }
     }
 }

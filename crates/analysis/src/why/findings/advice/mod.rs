@@ -150,7 +150,7 @@ impl Adviser<'_> {
             Cause::Waiting => "Record that too, to see where its time goes.",
             Cause::ExposedCopy if is_pageable => "Pin the memory once, as with pin_memory=True, and to gain more copy on a stream of its own.",
             Cause::ExposedCopy => "Copy the next data on a stream of its own while the device computes, or keep it on the device.",
-            Cause::Unknown if self.facts.walk.trace.is_run() => "Record with --sample to see it.",
+            Cause::Unknown if self.facts.walk.trace.is_own_recording() => "Record with --sample to see it.",
             Cause::Unknown => "Record the host's calls too, as `lanescope record` does.",
             cause => advice::for_cause(cause.name(), &files).unwrap_or(cause.advice()),
         }
