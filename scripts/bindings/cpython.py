@@ -25,7 +25,14 @@ CONSTANTS = [
     *(f"METH_{name}" for name in ("VARARGS", "KEYWORDS", "NOARGS", "O", "FASTCALL")),
     *(
         f"CO_{name}"
-        for name in ("OPTIMIZED", "VARARGS", "GENERATOR", "COROUTINE", "ITERABLE_COROUTINE", "ASYNC_GENERATOR")
+        for name in (
+            "OPTIMIZED",
+            "VARARGS",
+            "GENERATOR",
+            "COROUTINE",
+            "ITERABLE_COROUTINE",
+            "ASYNC_GENERATOR",
+        )
     ),
     *(f"PyTrace_{name}" for name in ("CALL", "RETURN", "C_RETURN")),
     "PYMEM_DOMAIN_RAW",
@@ -155,7 +162,9 @@ def frame_layout(minor: int) -> Rust:
     frame = "_PyInterpreterFrame"
     return struct(
         "FrameLayout",
-        **offsets(frame, code="f_executable" if minor >= 13 else "f_code", previous="previous", locals="localsplus"),
+        **offsets(
+            frame, code="f_executable" if minor >= 13 else "f_code", previous="previous", locals="localsplus"
+        ),
         code_tag_mask="Py_TAG_BITS" if minor >= 14 else "0",
         instruction=struct(
             "Instruction::Pointer",

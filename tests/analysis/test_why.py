@@ -248,18 +248,19 @@ def test_with_no_device_the_wall_time_is_explained(record, python_of_each_hook):
     assert sum(cause["idle_ns"] for cause in host["causes"]) == host["span_ns"]
     by_name = {cause["cause"]: cause for cause in host["causes"]}
     for cause, code in [
+        ("sleeping", "time.sleep(0.4)"),
         ("host busy", "def crunch"),
         ("garbage collection", "gc.collect()"),
         ("data loading", "in Loader()"),
-        ("waiting", "def main"),
+        ("waiting", "Event().wait"),
     ]:
         assert (by_name[cause]["file"], by_name[cause]["line"]) == (str(IDLE_HOST), line_of(IDLE_HOST, code))
     assert by_name["paused"]["idle_ns"] >= 50_000_000
 
 
-def test_the_summary_of_a_recording_ends_with_the_top_causes(tmp_path):
+def test_the_summary_of_a_recording_names_the_top_causes(tmp_path):
     summary = lanescope("record", "-o", tmp_path / "run", PYTHON, IDLE_HOST).stderr
-    assert re.search(r"host busy +crunch +\S*idle_host.py:\d+\n", summary.rsplit("\n\n", 1)[1])
+    assert re.search(rf"% +sleeping +nap, \S*idle_host.py:{line_of(IDLE_HOST, 'time.sleep(0.4)')}\b", summary)
 
 
 def test_collections_are_spans_with_the_line_behind_them(record, python):

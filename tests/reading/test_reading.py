@@ -126,10 +126,11 @@ def test_a_window_keeps_what_touches_it(gpu_run, tmp_path):
     origin = gpu_run.value("SELECT min(start_ns) FROM processes")
     start, end = gpu_run.column("SELECT start_ns FROM device_ops ORDER BY 1 LIMIT 3 OFFSET 1")[::2]
     window = ["--from", f"{start - origin}ns", "--to", f"{(end - origin) / 1e9:.9f}s"]
-    spans = gpu_run.value(f"SELECT count(*) FROM spans WHERE start_ns <= {end} AND end_ns >= {start}")
+    touching = f"WHERE start_ns <= {end} AND end_ns >= {start}"
+    spans, waits = (gpu_run.value(f"SELECT count(*) FROM {table} {touching}") for table in ("spans", "waits"))
     for format in ("perfetto", "chrome"):
         trace = export(gpu_run, format, tmp_path / format, *window)
-        assert perfetto(trace, IMPORT_ERRORS, "SELECT count(*) FROM slice") == [[], [(spans + 3,)]]
+        assert perfetto(trace, IMPORT_ERRORS, "SELECT count(*) FROM slice") == [[], [(spans + waits + 3,)]]
 
 
 def test_the_report_agrees_with_sql(run):

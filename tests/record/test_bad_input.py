@@ -88,36 +88,40 @@ def test_a_disk_that_cannot_be_written_is_refused_before_the_start(tmp_path, pre
     assert "fix: choose a folder" in done.stderr
 
 
+@pytest.fixture(scope="module")
+def known_events(build):
+    """A command with a known count of events. Waits and Python's lines add more the longer a run takes."""
+    return f"--waits off --functions '^work$' {build(TESTS / 'record/programs/many_calls.c')}"
+
+
 @pytest.mark.parametrize("inodes", [6, 7])
-def test_a_disk_that_fills_up_has_every_event_saved_or_counted(tmp_path, inodes):
+def test_a_disk_that_fills_up_has_every_event_saved_or_counted(tmp_path, known_events, inodes):
     """Old events cannot be dropped: there is no inode for a part, or none for a summary after it."""
     script = (
         f"mount -t tmpfs -o size=512k,nr_inodes={inodes} none small; "
-        f"lanescope record -qo small/run --waits off {PYTHON} {AWKWARD} many_calls"
+        f"lanescope record -qo small/run {known_events}"
     )
     done = with_own_mounts(f"{script}; cp -r small/run run", tmp_path)
     assert (done.returncode, done.stdout) == (0, "done\n")
     assert "No space left on device" in done.stderr
     assert "fix: record to a disk with room" in done.stderr
     run = Run(tmp_path / "run")
-    saved, dropped = work_calls(run), run.value("SELECT count FROM losses WHERE reason LIKE '%No space%'")
+    saved, dropped = run.calls("work"), run.value("SELECT count FROM losses WHERE reason LIKE '%No space%'")
     assert saved > 10_000
     assert 0 <= 2 * saved + dropped - 2 * 3_000_000 < 100
     assert run.pools() == []
 
 
-def test_a_disk_with_no_room_for_a_block_has_every_event_saved_or_counted(tmp_path, long_run):
-    script = (
-        f"mount -t tmpfs -o size=32k none small; lanescope record -qo small/run {PYTHON} {AWKWARD} many_calls"
-    )
+def test_a_disk_with_no_room_for_a_block_has_every_event_saved_or_counted(tmp_path, known_events):
+    script = f"mount -t tmpfs -o size=32k none small; lanescope record -qo small/run {known_events}"
     done = with_own_mounts(f"{script}; cp -r small/run run", tmp_path)
     assert (done.returncode, done.stdout) == (0, "done\n")
     assert "No space left on device" in done.stderr
     assert "fix: record to a disk with room" in done.stderr
     run = Run(tmp_path / "run")
     dropped = run.value("SELECT count FROM losses WHERE reason LIKE '%No space%'")
-    # The definitions of the functions are events too.
-    assert 0 <= 2 * run.report()["spans"] + dropped - 2 * long_run.report()["spans"] < 1000
+    # The definitions of the thread and the function are events too.
+    assert 0 <= 2 * run.report()["spans"] + dropped - 2 * 3_000_000 < 100
     assert run.pools() == []
 
 

@@ -20,11 +20,16 @@ exec(compile(LOADER, "/site-packages/torch/utils/data/dataloader.py", "exec"), l
 Loader = library["Loader"]
 
 
-def crunch():
+def nap():
     time.sleep(0.4)
 
 
+def crunch():
+    sum(range(5_000_000))
+
+
 def main():
+    nap()
     crunch()
     for _ in Loader():
         pass
