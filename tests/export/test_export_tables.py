@@ -138,7 +138,8 @@ def test_why_gives_the_runs_own_answer(tmp_path, format):
 
 @pytest.mark.parametrize("format", ["perfetto", "chrome"])
 def test_perfetto_shows_losses_pauses_and_collectives(troubled, tmp_path, format):
-    drawn = "SELECT name, dur FROM slice WHERE category = 'lanescope' ORDER BY ts"
+    waits = ", ".join(map(repr, troubled.column("SELECT DISTINCT kind FROM waits")))
+    drawn = f"SELECT name, dur FROM slice WHERE category = 'lanescope' AND name NOT IN ({waits}) ORDER BY ts"
     export(troubled, format, tmp_path / "troubled")
     pause_ns = troubled.value("SELECT end_ns - start_ns FROM pauses")
     expected = [(troubled.losses()[0], 0), ("recording paused", pause_ns)]
