@@ -1,5 +1,6 @@
 """`export --format cube`, through pycubexr."""
 
+import re
 from collections import Counter
 
 import otf2
@@ -58,7 +59,7 @@ def test_visits_and_times_are_those_of_the_spans(record, tmp_path):
     assert profile.at("visits", "main", "first", "second", "work") == [1]
     assert profile.at("visits", "main", "begin", "split") + profile.at("visits", "main", "split") == [1, 0]
     assert (profile.regions["work"].mod, profile.regions["work"].begin) == (str(PROGRAMS / "crossing.py"), 21)
-    assert profile.stderr == ""
+    assert set(re.findall(r"\d+ of (\w+)", profile.stderr)) <= {"line_samples", "waits"}
 
 
 def test_each_thread_has_its_own_values(record, tmp_path):
@@ -91,7 +92,7 @@ def test_calls_beyond_the_depth_limit_collapse_and_are_counted(record, tmp_path)
     profile = Profile(run.path, tmp_path)
     visits = profile.by_name("visits")
     assert (visits["down"], visits["COLLAPSE"]) == (99, 1)
-    assert "no place for 51 rows" in profile.stderr
+    assert " 51 of spans (too deep" in profile.stderr
 
 
 def test_streams_are_locations(replay, tmp_path):

@@ -86,4 +86,4 @@ def test_calls_that_lie_too_deep_become_one_node_and_are_counted(record, tmp_pat
         ("f", 1, 255),
         ("(deeper calls)", 1, 256),
     ]
-    assert "no place for 245 rows" in warning
+    assert " 245 of spans" in warning

@@ -54,7 +54,7 @@ def test_why_names_the_slow_rank_and_its_line(slow):
     explanation = slow.why()
     doing = explanation["straggler"]["doing"][0]
     assert (explanation["straggler"]["rank"], explanation["absences"]) == (2, [])
-    assert (doing["where"], doing["line"]) == ("augment", line_of(TRAIN, "def augment"))
+    assert (doing["where"], doing["line"]) == ("augment", line_of(TRAIN, "time.sleep(0.1)"))
 
 
 def assert_names_rank_2(run, verdict):

@@ -341,7 +341,7 @@ def test_the_wall_clock(record, simulator, ze_programs, tmp_path):
     run = record("--clock", "wall", ze_programs["gemm"], env=simulator.environment())
     tables = "SELECT start_ns, end_ns FROM {0} UNION ALL ".format
     ((first_ns, last_ns),) = run.rows(
-        f"SELECT min(start_ns), max(end_ns) FROM ({tables('spans')}{tables('device_ops')}"
+        f"SELECT min(start_ns), max(end_ns) FROM ({tables('spans')}{tables('waits')}{tables('device_ops')}"
         "SELECT append_ns, submit_ns FROM device_ops)"
     )
     assert before_ns < first_ns < last_ns < time.time_ns()
