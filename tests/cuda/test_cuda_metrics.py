@@ -302,4 +302,4 @@ def test_rocprofv3_lists_the_counters_that_it_can_count(rocprofv3, nvidia):
 def test_a_format_with_no_place_for_counts_says_so(play, tmp_path, format_name):
     run = play("--metrics-per-kernel=dram__bytes_read")
     done = lanescope("export", run.path, "--format", format_name, "-o", tmp_path / "out")
-    assert "no place for 6 rows" in done.stderr
+    assert " 6 of kernel_metrics" in done.stderr

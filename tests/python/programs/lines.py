@@ -88,15 +88,16 @@ class Forking:
             os.fork()
 
 
+# A busy machine would preempt these loops in a read of the CPU clock, and so move their samples there.
 def spin(seconds):
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
         sum(range(20_000))  # spinning
 
 
 def parse(seconds):
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
         json.dumps(list(range(20_000)), indent=1)  # in a library
 
 
@@ -132,8 +133,8 @@ def wakeups():
 
 FIRST_PID = os.getpid()
 if sys.argv[1] == "module":
-    end = time.thread_time() + 0.5
-    while time.thread_time() < end:
+    end = time.monotonic() + 0.5
+    while time.monotonic() < end:
         sum(range(20_000))  # at the top level
 else:
     globals()[sys.argv[1]]()  # main
