@@ -56,6 +56,8 @@ const RUNTIME_ROLES: Fragments<Role> = &[
     ]),
     // These only mention an allocation or a copy, as `cudaGraphAddMemcpyNode` does.
     (Role::Plain, &["Graph", "Get"]),
+    (Role::Allocation, &["FreeAsync"]),
+    (Role::Free, &["cudaFree", "cuMemFree", "hipFree"]),
     (Role::Allocation, &[
         "Malloc", "Alloc", "Free", "HostRegister", "HostUnregister", "MemCreate", "MemRelease",
         "MemMap", "MemUnmap", "clCreateBuffer", "clCreateImage", "clReleaseMemObject",

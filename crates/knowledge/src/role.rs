@@ -16,6 +16,8 @@ pub enum Role {
     /// Loads a module or starts a library.
     Import,
     Allocation,
+    /// Frees memory, which returns only when the device has done all its work.
+    Free,
     /// Returns when the device has done its work.
     Sync,
     /// Copies memory, and may return before or after the copy is done.
@@ -246,7 +248,7 @@ mod tests {
             ),
             (
                 Role::Allocation,
-                "cudaFreeHost cuMemCreate hipMalloc zeMemAllocDevice clCreateBuffer",
+                "cudaFreeAsync cuMemCreate hipMalloc zeMemAllocDevice clCreateBuffer",
             ),
             (
                 Role::Compilation,
@@ -256,6 +258,7 @@ mod tests {
                 Role::Copy,
                 "cudaMemcpy hipMemcpyWithStream zeCommandListAppendMemoryCopy clEnqueueReadBuffer",
             ),
+            (Role::Free, "cudaFree cudaFreeHost cuMemFree_v2 hipFree"),
             (Role::Collective, "MPI_Allreduce"),
             (
                 Role::Plain,

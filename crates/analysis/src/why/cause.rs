@@ -73,7 +73,7 @@ impl Cause {
             Role::Checkpointing => Some(Self::Checkpointing),
             Role::Evaluation => Some(Self::Evaluation),
             Role::Import => Some(Self::StartUp),
-            Role::Allocation => Some(Self::Allocation),
+            Role::Allocation | Role::Free => Some(Self::Allocation),
             Role::Collective | Role::CollectiveCall => Some(Self::WaitingForRank),
             _ => None,
         }

@@ -27,6 +27,11 @@ const RARE_PARTS: i64 = 10;
 /// A smaller copy is over before the link's speed matters. It is part of a sync or a launch.
 const MIN_COPY_BYTES: u64 = 32 << 10;
 
+/// The share of the host's work between two close syncs that goes into reading the value back.
+const READ_BACK_SHARE: f64 = 0.5;
+/// A kernel that is shorter does next to nothing, so that one launch could do the work of many.
+const MAX_EMPTY_KERNEL_NS: i64 = 2_500;
+
 /// All the time of one topic.
 #[derive(Default)]
 pub struct Sums {
@@ -109,6 +114,10 @@ impl Ledger {
             } else {
                 &mut ledger.topics
             };
+            // The launches between syncs add to their cost, but are not where the syncs are.
+            if entry.activity.own.is_between_syncs {
+                continue;
+            }
             for piece in topics.pieces(entry.activity) {
                 let sums = book.entry(piece.topic).or_default();
                 let time_ns = (*time_ns as f64 * piece.share) as i64;
@@ -154,6 +163,8 @@ pub struct Candidates<'a> {
     pub list: Vec<Candidate<'a>>,
     topics: &'a Topics<'a>,
     model: &'a Model,
+    /// A tiny kernel that makes up most launches. To mend those is to batch it.
+    batched: Option<Topic>,
 }
 
 /// Returns the columns of the replay that a candidate has.
@@ -227,10 +238,19 @@ impl<'a> Candidates<'a> {
         for candidate in &mut list {
             candidate.strengths = strengths(candidate, profile.whole_ns);
         }
+        let launches: u64 = profile.ops.values().map(|ops| ops.count).sum();
+        let is_batchable = |ops: OpSums| {
+            ops.count > launches / 5 * 4 && ops.time_ns / (ops.count as i64) < MAX_EMPTY_KERNEL_NS
+        };
+        let batched = ledger
+            .topics
+            .iter()
+            .find(|(_, sums)| is_batchable(sums.ops));
         Self {
             list,
             topics,
             model,
+            batched: batched.map(|(topic, _)| *topic),
         }
     }
 
@@ -288,8 +308,13 @@ fn strengths(candidate: &Candidate, whole_ns: i64) -> [f64; 2] {
 impl Edits for Candidates<'_> {
     fn of_host(&self, activity: Activity, is_slow_step: bool) -> Row {
         let mut row = Row::default();
+        let weight = if activity.own.is_between_syncs {
+            READ_BACK_SHARE
+        } else {
+            1.0
+        };
         for piece in self.topics.pieces(activity) {
-            self.add_to(&mut row, piece.topic, piece.share, is_slow_step);
+            self.add_to(&mut row, piece.topic, weight * piece.share, is_slow_step);
         }
         // Whatever shortens the holder's work also shortens the wait for it, and work that is gone
         // needs no core.
@@ -311,7 +336,15 @@ impl Edits for Candidates<'_> {
 
     fn of_op(&self, op: NodeId) -> Row {
         let mut row = Row::default();
-        self.add_to(&mut row, self.topics.of_op(op), 1.0, true);
+        let topic = self.topics.of_op(op);
+        self.add_to(&mut row, topic, 1.0, true);
+        if self.batched == Some(topic) {
+            let launches = Topic {
+                cause: Cause::LaunchBound,
+                owner: None,
+            };
+            self.add_to(&mut row, launches, 1.0, true);
+        }
         row
     }
 }

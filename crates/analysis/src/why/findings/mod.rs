@@ -63,6 +63,9 @@ pub fn find(
     let steps = first.steps.as_ref().map(|steps| &steps.times);
     let mut profile = Profile::default();
     let walk = Walk::run(model, trace, program, &mut profile)?;
+    // The host may be through its steps long before the device is.
+    let steady_ns = steps.map_or(0, |steps| steps.mean_ns.saturating_mul(steps.steady as i64));
+    profile.whole_ns = profile.whole_ns.max(steady_ns);
     let awaited = profile.awaited(model, program.len());
     let topics = Topics::new(model, program, &profile);
     let ledger = Ledger::of(&profile, &awaited, &topics, &walk);

@@ -82,7 +82,7 @@ impl Spot {
         let feature = || by_stack(&|node| tree.stack(node).take_while(has_cause).last());
         let node = match cause {
             Cause::HostBusy if descends => None,
-            Cause::LaunchBound | Cause::ExposedCopy | Cause::DeviceWork => None,
+            Cause::LaunchBound | Cause::DeviceWork => None,
             // A tracing compiler calls the function that it compiles.
             Cause::Compilation => by_stack(&|node| {
                 tree.stack(node)
@@ -91,11 +91,9 @@ impl Spot {
                     .last()
             })
             .or_else(feature),
-            Cause::Checkpointing
-            | Cause::Evaluation
-            | Cause::WaitingForRank
-            | Cause::Allocation
-            | Cause::StartUp => feature(),
+            Cause::Checkpointing | Cause::Evaluation | Cause::WaitingForRank | Cause::StartUp => {
+                feature()
+            }
             Cause::DataLoading => {
                 let is_loading = |node: &NodeId| has_cause(node) || !has_cause(&heaviest_node);
                 by_stack(&|node| tree.stack(node).take_while(is_loading).find(is_users))
@@ -160,7 +158,7 @@ fn waiter_of(model: &Model, owner: NodeId) -> NodeId {
     let is_callers = !frame.is_users_named_function()
         && !caller.is_root()
         && match frame.kind {
-            Kind::Wait(_) | Kind::Span(SpanKind::Api) => true,
+            Kind::Wait(_) | Kind::Op(_) | Kind::Span(SpanKind::Api) => true,
             Kind::Sampled => tree[caller].frame.is_users_function(),
             Kind::Span(SpanKind::Marker) => false,
             _ => tree[caller].frame.is_users_function() && tree[caller].depth > 1,

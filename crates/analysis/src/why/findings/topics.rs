@@ -146,11 +146,13 @@ impl<'a> Topics<'a> {
         }
     }
 
-    fn cause(&self, node: NodeId, is_launching: bool) -> Cause {
+    fn cause(&self, doing: Doing) -> Cause {
+        let node = doing.node;
         let context = &self.model.tree[node].context;
         let io = context.users_line.and_then(|line| self.io_lines.get(&line));
         match (context.cause(), io) {
-            _ if is_launching => Cause::LaunchBound,
+            _ if doing.is_between_syncs => Cause::BlockingSync,
+            _ if doing.is_launching => Cause::LaunchBound,
             // The framework's own threads are at work on its pass.
             (Cause::Waiting, _) if context.is_framework => Cause::HostBusy,
             (Cause::HostBusy, Some(io)) => *io,
@@ -161,16 +163,16 @@ impl<'a> Topics<'a> {
 
     /// Divides an activity among topics.
     pub fn pieces(&self, Activity { own, behind }: Activity) -> impl Iterator<Item = Piece> {
-        let own_cause = self.cause(own.node, own.is_launching);
+        let own_cause = self.cause(own);
         // A socket is the program's border, unless the user's own code is at work on the other side.
         let is_users_work = |behind: &Doing| {
-            self.cause(behind.node, behind.is_launching) == Cause::HostBusy
+            self.cause(*behind) == Cause::HostBusy
                 && self.model.tree[behind.node].context.is_under_users_function
         };
         let is_waiting = self.model.tree[own.node].context.cause() == Cause::Waiting;
         let shown = match own_cause {
             Cause::HostBusy if is_waiting => {
-                behind.filter(|behind| self.cause(behind.node, false) == Cause::WaitingForRank)
+                behind.filter(|behind| self.cause(*behind) == Cause::WaitingForRank)
             }
             Cause::Waiting | Cause::Lock | Cause::WaitingForGil => behind,
             Cause::Network => behind.filter(is_users_work),
@@ -178,7 +180,7 @@ impl<'a> Topics<'a> {
         };
         let shown = shown.unwrap_or(own);
         self.model.parts_of(shown.node).map(move |(node, share)| {
-            let cause = match self.cause(node, shown.is_launching) {
+            let cause = match self.cause(Doing { node, ..shown }) {
                 Cause::GarbageCollection => Cause::GarbageCollection,
                 _ if own_cause.is_contention() => own_cause,
                 cause => cause,

@@ -137,6 +137,7 @@ fn shortest_ns(kind: SpanKind, role: Role) -> i64 {
         | Role::GarbageCollection
         | Role::Import
         | Role::Allocation
+        | Role::Free
         | Role::Sync
         | Role::Copy
         | Role::Collective => 1,

@@ -196,7 +196,7 @@ impl Context {
                 Some(Cause::Waiting)
             }
             (Kind::Wait(kind), _) => Some(Cause::of_wait(kind)),
-            (_, Role::Sync | Role::Copy) => Some(Cause::BlockingSync),
+            (_, Role::Sync | Role::Copy | Role::Free) => Some(Cause::BlockingSync),
             (_, role) if role.is_wait() => Some(Cause::Waiting),
             _ => self.wait.filter(|_| !is_users_function),
         };

@@ -30,6 +30,10 @@ use super::ranks::{Attendance, Stage};
 
 /// The estimate of what recording added is rough, so it may take no more of any call than this.
 const MAX_OVERHEAD_SHARE: f64 = 0.8;
+/// A scenario that removes less of a wait than this leaves it to what it waits for.
+const MIN_SHORTENING: f64 = 0.1;
+/// A function that is known to wait, but returns sooner, has only passed through.
+const MIN_UNRECORDED_WAIT_NS: i64 = 200_000;
 /// Two runs of one program differ by about this share, so no range is narrower.
 const NOISE: f64 = 0.02;
 /// Where the trace does not say whom a rank waits for, it is taken to wait for this many others.
@@ -65,24 +69,27 @@ impl Thread {
         })
     }
 
-    /// Makes the thread's present wait depend on `other`. It does nothing to one that is working.
+    /// Makes the thread's present wait depend on `other`. It does nothing to one that is working. A
+    /// scenario that shortens the wait itself keeps what it has saved that way.
     fn wait_for(&mut self, other: &Point, now_ns: i64) {
         let Some(ready) = self.ready else { return };
-        let unhindered = ready.saved_at(now_ns);
-        let both = ready.latest(other);
-        self.saved = both.saved.blend(&unhindered, &self.removed);
-        self.ready = Some(Point {
-            saved: both
-                .saved
-                .blend(&ready.saved_at(both.time_ns), &self.removed),
-            ..both
-        });
+        let mut both = ready.latest(other);
+        let after_ns = now_ns.saturating_sub(both.time_ns) as f64;
+        for column in 0..COLUMNS {
+            let removed = self.removed.0[column];
+            let (saved, at_end) = (&mut self.saved.0[column], &mut both.saved.0[column]);
+            if removed >= MIN_SHORTENING {
+                *at_end = at_end.max(*saved - removed * after_ns);
+            }
+            *saved = *at_end + removed * after_ns;
+        }
+        self.ready = Some(both);
     }
 }
 
 pub struct Replay<'a, E> {
     edits: &'a E,
-    host_rows: FxHashMap<(Activity, bool), Row>,
+    host_rows: FxHashMap<(Activity, bool), [Row; 2]>,
     op_rows: FxHashMap<NodeId, Row>,
     threads: Vec<Thread>,
     streams: Streams,
@@ -166,13 +173,17 @@ impl<'a, E: Edits> Replay<'a, E> {
         &mut self.threads[id]
     }
 
-    fn host_row(&mut self, walk: &Walk, activity: Activity, is_slow_step: bool) -> Row {
+    /// Returns what the scenarios remove of an activity, and that with what recording added to it.
+    fn host_rows(&mut self, walk: &Walk, activity: Activity, is_slow_step: bool) -> [Row; 2] {
         let row = || {
             let node = &walk.model.tree[activity.behind.unwrap_or(activity.own).node];
             let overhead = (node.overhead_ns / node.self_ns.max(1) as f64).min(MAX_OVERHEAD_SHARE);
             let mut row = self.edits.of_host(activity, is_slow_step);
             row.0[0] = 0.0;
-            Row(row.0.map(|share| overhead + (1.0 - overhead) * share))
+            [
+                row,
+                Row(row.0.map(|share| overhead + (1.0 - overhead) * share)),
+            ]
         };
         *self
             .host_rows
@@ -210,6 +221,13 @@ impl<'a, E: Edits> Replay<'a, E> {
             .holder
             .or(guess)
             .filter(|holder| self.thread(*holder).has_run && !node.context.is_framework);
+        let is_recorded = matches!(node.frame.kind, Kind::Wait(_));
+        if node.context.wait == Some(Cause::Waiting)
+            && !is_recorded
+            && now_ns - since_ns < MIN_UNRECORDED_WAIT_NS
+        {
+            return None;
+        }
         let at_now = |thread: &Thread| Point {
             time_ns: now_ns,
             saved: thread.saved,
@@ -264,7 +282,7 @@ impl<E: Edits> Listener for Replay<'_, E> {
         {
             self.thread(id).guess = stretch.awaited;
         }
-        let row = self.host_row(walk, activity, stretch.phase != Phase::Usual);
+        let [edits, row] = self.host_rows(walk, activity, stretch.phase != Phase::Usual);
         if id == 0 || walk.serves_requests {
             self.counted_ns = self.counted_ns.saturating_add(time_ns);
         }
@@ -281,7 +299,7 @@ impl<E: Edits> Listener for Replay<'_, E> {
         let thread = self.thread(id);
         if depends {
             thread.ready = Some(thread.point(walk.now_ns - time_ns));
-            thread.removed = row;
+            thread.removed = edits;
         } else {
             thread.ready = None;
         }

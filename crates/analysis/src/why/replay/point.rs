@@ -21,13 +21,6 @@ impl Row {
             *sum += share * time_ns as f64;
         }
     }
-
-    /// Moves each column toward that of `other` by its share of the way.
-    pub fn blend(&self, other: &Self, shares: &Self) -> Self {
-        Self(array::from_fn(|column| {
-            self.0[column] + (other.0[column] - self.0[column]) * shares.0[column]
-        }))
-    }
 }
 
 /// A moment of the recording, and how much earlier it comes in each scenario.

@@ -238,6 +238,12 @@ impl Streams {
         {
             started.saved.add(removed, start_ns - ready.time_ns);
         }
+        // An op that is gone leaves no gap before it either.
+        if let (Some(removed), Some((_, before))) = (&op.removed, stream.ended.back()) {
+            started
+                .saved
+                .add(removed, (start_ns - before.time_ns).clamp(0, QUEUE_LAG_NS));
+        }
         let end_ns = op.end_ns;
         let stream = &mut self.streams[index];
         stream.started = Some(started);

@@ -23,6 +23,11 @@ impl Adviser<'_> {
             Kind::Wait(_) => format!(", blocked in {innermost}"),
             _ => String::new(),
         };
+        let waiters = if self.facts.walk.serves_requests {
+            "Requests"
+        } else {
+            "Threads"
+        };
         let elsewhere = self.elsewhere(sums);
         Ok(match verdict.cause {
             Cause::DataLoading => format!("Loading takes {time}, and nothing runs beside it."),
@@ -40,16 +45,18 @@ impl Adviser<'_> {
             Cause::Compilation => self.of_compilations(&time, spot),
             Cause::Checkpointing => format!("Saving takes {time}."),
             Cause::Evaluation => format!("Evaluating takes {time}."),
-            Cause::Allocation => format!("{name} takes {time}."),
+            Cause::Allocation => {
+                format!("Allocating and freeing take {time}, the most in {innermost}.")
+            }
             Cause::GarbageCollection => format!("Collections stop the program for {time}."),
             Cause::WaitingForGil => {
-                format!("Threads wait {time} for the GIL, while {name} holds it.")
+                format!("{waiters} wait {time} for the GIL, while {name} holds it.")
             }
             Cause::Lock if sums.awaited.is_empty() => {
-                format!("Threads wait {time} for a lock whose holder is not in the trace.")
+                format!("{waiters} wait {time} for a lock whose holder is not in the trace.")
             }
             Cause::Lock => {
-                format!("Threads wait {time} for a lock, while its holder is in {name}.")
+                format!("{waiters} wait {time} for a lock, while its holder is in {name}.")
             }
             Cause::WaitingForCore => {
                 let cores = self.facts.cores.map(|cores| {

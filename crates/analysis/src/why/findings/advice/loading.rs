@@ -23,7 +23,7 @@ impl Adviser<'_> {
         let busy = ledger
             .loaders
             .iter()
-            .filter(|(topic, _)| topic.cause != Cause::Waiting);
+            .filter(|(topic, _)| !matches!(topic.cause, Cause::Waiting | Cause::WaitingForCore));
         let mut by_thread = BTreeMap::<ThreadId, i64>::new();
         for (thread, time_ns) in busy.clone().flat_map(|(_, sums)| &sums.threads) {
             *by_thread.entry(*thread).or_default() += time_ns;

@@ -13,6 +13,7 @@ use super::ranking::{Facts, Verdict};
 use super::topics::Topics;
 use crate::compilations::Compiled;
 use crate::why::cause::Cause;
+use crate::why::findings::place::Nodes;
 use crate::why::program::Model;
 use crate::why::program::walk::ThreadId;
 use crate::why::replay::percent;
@@ -35,9 +36,12 @@ impl Adviser<'_> {
         let loading = self
             .loading()
             .filter(|_| verdict.topic.cause == Cause::DataLoading);
+        let launched = self.launched_from_nowhere(verdict);
         let nodes = loading
             .as_ref()
-            .map_or(&verdict.sums.nodes, |loading| &loading.nodes);
+            .map(|loading| &loading.nodes)
+            .or(launched.as_ref())
+            .unwrap_or(&verdict.sums.nodes);
         // Of work that is uneven or rare, the call is to change, and not what lies within it.
         let descends = verdict.cause != Cause::Imbalance && !verdict.is_rare();
         let Some(mut spot) = Spot::of(
@@ -83,6 +87,21 @@ impl Adviser<'_> {
                 .collect::<Vec<_>>()
                 .join(" "),
         }))
+    }
+
+    /// Where the host's code that launches is not in the trace, returns how often each op was
+    /// launched, since ops have their lines.
+    fn launched_from_nowhere(&self, verdict: &Verdict) -> Option<Nodes> {
+        let tree = &self.model().tree;
+        let is_nowhere = |node| tree[node].depth <= 1 && !tree[node].context.is_under_function;
+        if verdict.cause != Cause::LaunchBound || verdict.sums.share_where(is_nowhere) <= 0.5 {
+            return None;
+        }
+        let mut launches = Nodes::default();
+        for ((_, node), ops) in &self.facts.profile.ops {
+            *launches.entry(*node).or_default() += ops.count as i64;
+        }
+        Some(launches)
     }
 
     /// Returns the share of the time that a verdict takes on a rank, or on all of its threads together.

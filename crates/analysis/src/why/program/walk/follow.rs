@@ -17,6 +17,10 @@ const MAX_FRAMEWORK_PERIOD_NS: i64 = 5_000_000;
 /// The most threads that are looked at to find those that a wait with no holder may be for.
 const MAX_GUESSED: usize = 256;
 
+/// No graph or fused kernel can reach across a sync. So where one follows every few launches, it is
+/// the sync that makes them costly.
+const MAX_BURST: u32 = 8;
+
 impl Walk<'_> {
     pub(super) fn is_to_follow(&self, id: ThreadId) -> bool {
         let thread = &self.threads[id];
@@ -56,9 +60,12 @@ impl Walk<'_> {
             true => MAX_FRAMEWORK_PERIOD_NS,
             false => MAX_LAUNCH_PERIOD_NS,
         };
+        let is_launching = can_launch && gap_ns <= period_ns;
+        let burst = thread.launches_before_sync.max(thread.launches_since_sync);
         Doing {
             node: thread.node,
-            is_launching: can_launch && gap_ns <= period_ns,
+            is_launching,
+            is_between_syncs: is_launching && burst <= MAX_BURST,
         }
     }
 

@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io;
 
+use lanescope_knowledge::role::Role;
 use lanescope_model::{Holder, ProcessId};
 use lanescope_spill::Cursor;
 use lanescope_store::Trace;
@@ -30,6 +31,8 @@ pub struct Doing {
     pub node: NodeId,
     /// Whether it launches work on a device as fast as it can.
     pub is_launching: bool,
+    /// Whether those launches come only a few at a time, between one sync and the next.
+    pub is_between_syncs: bool,
 }
 
 /// What a stretch of a thread's time goes to.
@@ -62,6 +65,9 @@ pub struct Thread {
     /// The later of its latest launch and the end of its latest wait for a device.
     free_to_launch_ns: i64,
     next_launch_ns: i64,
+    /// The number of its launches since its latest sync, and between the two syncs before.
+    launches_since_sync: u32,
+    launches_before_sync: u32,
     /// The phase of the request that it is serving.
     request: Phase,
     is_followed: bool,
@@ -190,6 +196,8 @@ impl<'a> Walk<'a> {
                 told_ns: self.now_ns,
                 free_to_launch_ns: i64::MIN,
                 next_launch_ns: i64::MAX,
+                launches_since_sync: 0,
+                launches_before_sync: u32::MAX,
                 request: Phase::SetAside,
                 is_followed: false,
             });
@@ -233,6 +241,7 @@ impl<'a> Walk<'a> {
                     self.tell(id, listener);
                     let thread = &mut self.threads[id];
                     thread.free_to_launch_ns = self.now_ns;
+                    thread.launches_since_sync = thread.launches_since_sync.saturating_add(1);
                     thread.next_launch_ns = self.now_ns.saturating_add(op.next_after_ns);
                 }
                 listener.launch(self, process, id, &op);
@@ -288,6 +297,9 @@ impl<'a> Walk<'a> {
         }
         let was_in_sync = self.wait_of(id) == Some(Cause::BlockingSync);
         let thread = &mut self.threads[id];
+        if self.model.tree[thread.node].frame.role == Role::Sync && thread.launches_since_sync > 0 {
+            thread.launches_before_sync = std::mem::take(&mut thread.launches_since_sync);
+        }
         if was_in_sync {
             thread.free_to_launch_ns = self.now_ns;
         }
