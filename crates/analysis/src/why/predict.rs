@@ -1,11 +1,13 @@
 //! Predicts the time of a step if the functions or kernels that the user names ran faster.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use lanescope_store::Trace;
 use serde::Serialize;
 
-use super::process::tree::{Frame, NodeId};
+use super::process::places::Line;
+use super::process::tree::{Frame, Kind, NodeId};
 use super::program::walk::{Activity, Doing, Walk};
 use super::program::{Model, Track};
 use super::replay::{Edits, Replay, Row, percent};
@@ -49,6 +51,17 @@ fn is_like(text: &str, pattern: &str) -> bool {
     wildmatch::WildMatch::new(pattern).matches(text)
 }
 
+/// Whether `pattern` is the end of a line's `path:number`, from the start of some folder or file.
+fn is_line(line: &str, pattern: &str) -> bool {
+    let folder = line.strip_suffix(pattern);
+    folder.is_some_and(|folder| folder.is_empty() || folder.ends_with('/'))
+}
+
+fn line_text(model: &Model, line: Line) -> io::Result<Option<String>> {
+    let file = model.places.text(line.file())?;
+    Ok(line.number().map(|number| format!("{file}:{number}")))
+}
+
 /// The ways to read a pattern, from the strictest. The first that matches anything is taken.
 #[derive(Clone, Copy)]
 enum Reading {
@@ -68,19 +81,15 @@ struct Names {
 impl Names {
     fn of(model: &Model, node: NodeId) -> io::Result<Self> {
         let Frame { name, line, .. } = model.tree[node].frame;
-        let line = line.and_then(|line| Some((line.file(), line.number()?)));
-        let line = line.map(|(file, number)| {
-            model
-                .places
-                .text(file)
-                .map(|file| format!("{file}:{number}"))
-        });
         let cause = model.tree[node].context.cause();
         let is_new = cause != Cause::HostBusy
             && model.tree[model.tree[node].parent].context.cause() != cause;
         Ok(Self {
             name: model.places.text(name)?,
-            line: line.transpose()?,
+            line: line
+                .map(|line| line_text(model, line))
+                .transpose()?
+                .flatten(),
             cause: is_new.then_some(cause),
         })
     }
@@ -94,15 +103,11 @@ impl Names {
         if is_like(&self.name, pattern) || is_like(bare, pattern) {
             return Some(&self.name);
         }
-        let is_line = |line: &&str| {
-            line.strip_suffix(pattern)
-                .is_some_and(|folder| folder.is_empty() || folder.ends_with('/'))
-        };
         let cause = self
             .cause
             .map(Cause::name)
             .filter(|cause| cause.eq_ignore_ascii_case(pattern));
-        cause.or(self.line.as_deref().filter(is_line))
+        cause.or(self.line.as_deref().filter(|line| is_line(line, pattern)))
     }
 }
 
@@ -157,7 +162,24 @@ pub(super) fn predict(
                 .collect()
         };
         let mut matched = matched_by(Reading::Exact);
-        if matched.iter().all(Option::is_none) {
+        // A line that calls nothing long is known from samples, as a share of its function's time.
+        let mut sampled_line = None;
+        for (function, line, share) in model.line_shares() {
+            if let Some(text) = line_text(model, line)?.filter(|text| is_line(text, pattern)) {
+                for node in tree.ids() {
+                    let mut stack = tree.stack(node).map(|node| &tree[node].frame);
+                    let own =
+                        stack.find(|frame| frame.kind != Kind::Brief || frame.is_users_function());
+                    if own.is_some_and(|own| {
+                        own.name == function && own.definition.map(Line::file) == Some(line.file())
+                    }) {
+                        left[node.index()] *= 1.0 - share + share / factor;
+                    }
+                }
+                sampled_line = Some(text);
+            }
+        }
+        if sampled_line.is_none() && matched.iter().all(Option::is_none) {
             matched = matched_by(Reading::Part);
         }
         // All that a matching function calls or launches is faster with it.
@@ -169,7 +191,11 @@ pub(super) fn predict(
                 left[node.index()] /= factor;
             }
         }
-        let names: std::collections::BTreeSet<_> = matched.into_iter().flatten().collect();
+        let names: BTreeSet<_> = matched
+            .into_iter()
+            .flatten()
+            .chain(sampled_line.as_deref())
+            .collect();
         matches.push(Matches {
             pattern: pattern.clone(),
             names: names

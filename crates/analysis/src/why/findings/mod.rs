@@ -16,7 +16,7 @@ mod topics;
 use std::io;
 
 use lanescope_knowledge::devices::pinned_bytes_per_second;
-use lanescope_model::ProcessId;
+use lanescope_model::{LossCode, ProcessId};
 use lanescope_store::Trace;
 
 use self::advice::Adviser;
@@ -38,6 +38,12 @@ pub struct Background<'a> {
 }
 
 impl Background<'_> {
+    /// Whether launches have no ops, so that a device looks more idle than it was.
+    fn lacks_ops(&self) -> bool {
+        let mut doubts = self.devices.iter().flat_map(|device| &device.doubts);
+        doubts.any(|loss| loss.code == LossCode::DeviceOpsMissing)
+    }
+
     /// Returns the share of the devices' steady time in which they idle for no known cause.
     fn unexplained_idle_share(&self) -> f64 {
         let causes = self.devices.iter().flat_map(|device| &device.causes);
@@ -66,7 +72,7 @@ pub fn find(
     // The host may be through its steps long before the device is.
     let steady_ns = steps.map_or(0, |steps| steps.mean_ns.saturating_mul(steps.steady as i64));
     profile.whole_ns = profile.whole_ns.max(steady_ns);
-    let awaited = profile.awaited(model, program.len());
+    let awaited = profile.awaited(&walk);
     let topics = Topics::new(model, program, &profile);
     let ledger = Ledger::of(&profile, &awaited, &topics, &walk);
     let device_name = background

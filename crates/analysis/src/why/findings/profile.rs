@@ -7,7 +7,7 @@ use crate::why::cause::Cause;
 use crate::why::process::timeline::Launched;
 use crate::why::process::tree::NodeId;
 use crate::why::program::walk::{Activity, Listener, Stretch, ThreadId, Walk};
-use crate::why::program::{Model, Phase};
+use crate::why::program::{Phase, members};
 use crate::why::ranks::{Attendance, Stage};
 
 /// Threads beyond the program's own and this many more are summed as one.
@@ -64,7 +64,12 @@ impl Listener for Profile {
             }
         }
         let is_idle = stretch.activity.own.node.is_root() || walk.awaits_program(stretch.thread);
-        if walk.is_programs(thread) || !is_idle {
+        // Outside all calls, Python is only starting or ending.
+        let may_work_unseen = walk
+            .program
+            .get(thread)
+            .is_some_and(|track| !track.runs_python || track.launches > 0);
+        if may_work_unseen || !is_idle {
             let entry = Entry {
                 thread,
                 activity: stretch.activity,
@@ -102,16 +107,25 @@ pub struct Awaited {
     pub threads: FxHashSet<ThreadId>,
     /// These are awaited only within a loader of data.
     pub loaders: FxHashSet<ThreadId>,
-    /// All threads of which anything is known.
+    /// The threads of which anything is known, apart from those of commands that the program runs.
     pub recorded: FxHashSet<ThreadId>,
 }
 
 impl Profile {
-    pub fn awaited(&self, model: &Model, program_threads: usize) -> Awaited {
+    pub fn awaited(&self, walk: &Walk) -> Awaited {
+        let model = walk.model;
+        let program_threads = walk.program.len();
+        let mut recorded: FxHashSet<_> = self.times.keys().map(|entry| entry.thread).collect();
+        recorded.retain(|thread| {
+            let process = walk.threads[*thread].process;
+            walk.is_programs(*thread)
+                || !members::is_command(model, walk.trace, walk.program[0], process)
+        });
         let mut waits = FxHashMap::<ThreadId, FxHashMap<(ThreadId, bool), i64>>::default();
         for (entry, time_ns) in &self.times {
             let context = &model.tree[entry.activity.own.node].context;
             if let Some(awaited) = entry.awaited
+                && recorded.contains(&awaited)
                 && context.wait == Some(Cause::Waiting)
                 && !entry.activity.own.is_launching
                 && !context.is_framework
@@ -145,7 +159,7 @@ impl Profile {
         Awaited {
             loaders: &reach(true) - &threads,
             threads,
-            recorded: self.times.keys().map(|entry| entry.thread).collect(),
+            recorded,
         }
     }
 }

@@ -5,16 +5,18 @@
 //! a sign that it could go: it keeps a device or a framework waiting, it is in rare steps alone, or
 //! it is Python that stands out from all else. Other work is shown with its share, and no gain.
 
+use lanescope_model::{Process, SpanKind};
+
 use super::Background;
 use super::candidates::{Candidate, Candidates, Ledger, Sums, columns};
 use super::imbalance::Job;
+use super::place::heaviest;
 use super::profile::Profile;
 use super::topics::Topic;
 use crate::why::cause::Cause;
 use crate::why::process::tree::{Kind, NodeId};
 use crate::why::program::walk::Walk;
 use crate::why::replay::Outcome;
-use lanescope_model::SpanKind;
 
 /// A smaller gain is within the noise between two runs.
 const MIN_GAIN: f64 = 0.02;
@@ -264,8 +266,8 @@ impl<'a> Facts<'a> {
             .map(|(topic, sums)| (*topic, sums))
     }
 
-    /// Whether a function is all that the program's threads do, once they have started and can run.
-    fn is_all_work(&self, verdict: &Verdict) -> bool {
+    /// Whether a function is all that the threads do in a usual step, once they can run.
+    fn is_all_work(&self, verdict: &Verdict, all: &[Verdict]) -> bool {
         let topics = self.ledger.topics.iter().filter(|(topic, _)| {
             !matches!(
                 topic.cause,
@@ -273,13 +275,25 @@ impl<'a> Facts<'a> {
             )
         });
         let all_ns: f64 = topics.map(|(_, sums)| sums.time_ns as f64).sum();
-        verdict.time_ns as f64 >= ALL_WORK * all_ns
+        let rare_ns: i64 = all
+            .iter()
+            .filter_map(|other| other.candidate?.rare_ns)
+            .sum();
+        verdict.time_ns as f64 >= ALL_WORK * (all_ns - rare_ns as f64)
+    }
+
+    /// Returns the process that a wait is mostly for, if that is not the program's own.
+    pub fn command_awaited(&self, sums: &Sums) -> Option<&Process> {
+        let process = self.walk.threads[heaviest(sums.awaited.clone())?].process;
+        (process != self.walk.program[0].process).then(|| self.walk.trace.process(process))
     }
 
     fn is_gain_known(&self, verdict: &Verdict, all: &[Verdict]) -> bool {
         let tree = &self.walk.model.tree;
         let is_framework = |node: NodeId| tree[node].context.is_framework;
         match verdict.cause {
+            _ if self.background.lacks_ops() => false,
+            Cause::Waiting if self.command_awaited(verdict.sums).is_some() => true,
             Cause::DeviceWork
             | Cause::WaitingForRank
             | Cause::Waiting
@@ -318,7 +332,7 @@ impl<'a> Facts<'a> {
                     });
                 runs_model
                     || (stands_out
-                        && !self.is_all_work(verdict)
+                        && !self.is_all_work(verdict, all)
                         && verdict.sums.share_where(is_python) > 0.5)
             }
             _ => true,

@@ -5,13 +5,13 @@
 //! But the frames around the main loop hold all of the time, and so say nothing. They are the
 //! *scaffolding*, and each call that they make is an owner by itself, in a library too.
 
-use lanescope_knowledge::role::Role;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::profile::Profile;
 use crate::why::cause::Cause;
 use crate::why::process::op::OpClass;
 use crate::why::process::places::Line;
+use crate::why::process::steps::Evidence;
 use crate::why::process::tree::{Function, Kind, NodeId};
 use crate::why::program::walk::{Activity, Doing};
 use crate::why::program::{Model, Track};
@@ -56,12 +56,18 @@ impl<'a> Topics<'a> {
     pub fn new(model: &'a Model, program: &[&Track], profile: &Profile) -> Self {
         let tree = &model.tree;
         let steps = program.iter().filter_map(|track| track.steps.as_ref());
-        let anchors = steps.flat_map(|steps| &steps.anchors);
-        let loops = anchors.map(|anchor| {
-            match tree[*anchor].frame.is_function() || tree[*anchor].frame.role != Role::Plain {
-                true => *anchor,
-                false => tree[*anchor].parent,
-            }
+        // A call with no step's name may be only one of several in the loop's body.
+        let loops = steps.flat_map(|steps| {
+            let is_whole_step =
+                steps.evidence > Evidence::UsersLoop || steps.evidence == Evidence::Requests;
+            let anchors = steps.anchors.iter();
+            anchors.map(move |anchor| {
+                if is_whole_step {
+                    *anchor
+                } else {
+                    tree[*anchor].parent
+                }
+            })
         });
         let mut scaffolding: FxHashSet<_> = loops.flat_map(|node| tree.stack(node)).collect();
 

@@ -126,7 +126,7 @@ impl StartUpFinder {
                 .first_round(ops)
                 .filter(|(start_up, _)| start_up.idle_ns >= MIN_UNNAMED_IDLE_NS)?,
         };
-        let idle_per_round_ns = (idle_ns - start_up.idle_ns) / (rounds as i64 - 1);
+        let idle_per_round_ns = (idle_ns - start_up.idle_ns) / (rounds as i64 - 1).max(1);
         (start_up.idle_ns / MIN_SLOWNESS > idle_per_round_ns).then_some(start_up)
     }
 

@@ -3,14 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use lanescope_model::{Process, ProcessId};
+use lanescope_model::ProcessId;
 use lanescope_store::Trace;
 
 use super::{Model, Track};
-use crate::why::process::steps::Evidence;
 
 /// A launcher's main thread works for less than one part in this many of its time.
 const LAUNCHER_PARTS: i64 = 10;
+/// A launcher and its child wait for each other no more often than this.
+const MAX_LAUNCHERS_HAND_OFFS: u64 = 3;
 /// A process that uses a device for less than one part in this many of the run only probes it.
 const PROBE_PARTS: i64 = 10;
 
@@ -62,7 +63,7 @@ fn choose<'a>(mut tracks: Vec<&'a Track>, trace: &Trace) -> Option<&'a Track> {
             .get(&track.process)
             .map_or(&[][..], Vec::as_slice)
     };
-    tracks.retain(|track| !is_launcher(track, below(track), trace.process(track.process), trace));
+    tracks.retain(|track| !is_launcher(track, below(track)));
     let longest_ns = tracks.iter().map(|track| track.active_ns).max()?;
     let first = *tracks
         .iter()
@@ -78,21 +79,31 @@ fn choose<'a>(mut tracks: Vec<&'a Track>, trace: &Trace) -> Option<&'a Track> {
     Some(server.unwrap_or(&first))
 }
 
-/// Whether a process only starts the program and waits for it. The user's own process that shares
-/// work out among several children is the program itself.
-fn is_launcher(track: &Track, descendants: &[&Track], process: &Process, trace: &Trace) -> bool {
-    let lasting = descendants
-        .iter()
-        .filter(|other| other.active_ns >= track.active_ns / 3);
-    let (forks, others): (Vec<&&Track>, Vec<_>) =
-        lasting.partition(|other| trace.process(other.process).command == process.command);
-    let evidence = track.steps.as_ref().map(|steps| steps.evidence);
-    let is_users_program = evidence > Some(Evidence::LibraryLoop)
-        || (track.has_users_code
-            && (others.len() != 1 || !forks.is_empty())
-            && !others
-                .iter()
-                .any(|other| other.steps.is_some() && other.has_users_code && others.len() <= 2));
-    let has_program = !(forks.is_empty() && others.is_empty());
-    has_program && !is_users_program && track.working_ns < track.active_ns / LAUNCHER_PARTS
+/// Whether a process only starts the program and waits for it. The user's own process is the program
+/// itself if it shares work out among several children, or keeps handing things to and from one.
+fn is_launcher(track: &Track, descendants: &[&Track]) -> bool {
+    let mut lasting = descendants.to_vec();
+    lasting.retain(|other| other.active_ns >= track.active_ns / 3);
+    if lasting.iter().any(|other| other.has_users_code) {
+        lasting.retain(|other| other.has_users_code);
+    }
+    let only_starts = match lasting[..] {
+        [] => false,
+        [child] if track.has_users_code => {
+            track.steps.is_none() || track.hand_offs.max(child.hand_offs) <= MAX_LAUNCHERS_HAND_OFFS
+        }
+        _ => !track.has_users_code,
+    };
+    only_starts && track.working_ns < track.active_ns / LAUNCHER_PARTS
+}
+
+/// Whether a process is a command that the program runs now and then. What the user can change is
+/// then the call, and not what the command does inside.
+pub fn is_command(model: &Model, trace: &Trace, program: &Track, process: ProcessId) -> bool {
+    let own = trace.process(process);
+    let lifetime_ns = own.end_ns - own.start_ns;
+    let users_ns = model.track_of(process).map_or(0, |track| track.users_ns);
+    own.command != trace.process(program.process).command
+        && lifetime_ns < program.active_ns / 3
+        && users_ns < lifetime_ns / 2
 }

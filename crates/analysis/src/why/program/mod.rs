@@ -10,7 +10,7 @@ pub mod walk;
 
 use std::io;
 
-use lanescope_model::{Process, Step};
+use lanescope_model::{Process, ProcessId, Step};
 use lanescope_spill::{List, Spool};
 use rustc_hash::FxHashMap;
 
@@ -149,6 +149,30 @@ impl Model {
     /// Returns the line on which samples found a function most often.
     pub fn hottest_line(&self, function: Name, file: Name) -> Option<Line> {
         self.hottest_lines.get(&(function, file)).copied()
+    }
+
+    /// Lists each sampled line with its function, and its share of that function's own time.
+    pub fn line_shares(&self) -> impl Iterator<Item = (Name, Line, f64)> {
+        let mut totals = FxHashMap::<(Name, Name), u64>::default();
+        for ((function, line), count) in &self.sampled_lines {
+            *totals.entry((*function, line.file())).or_default() += count;
+        }
+        self.sampled_lines
+            .iter()
+            .map(move |((function, line), count)| {
+                (
+                    *function,
+                    *line,
+                    *count as f64 / totals[&(*function, line.file())] as f64,
+                )
+            })
+    }
+
+    pub fn track_of(&self, process: ProcessId) -> Option<&Track> {
+        let index = self
+            .tracks
+            .binary_search_by_key(&process, |track| track.process);
+        Some(&self.tracks[index.ok()?])
     }
 
     /// Whether the trace tells which rank waited for which.

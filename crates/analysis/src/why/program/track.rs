@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use lanescope_model::{Holder, Pause, Process, ProcessId, Step};
+use lanescope_model::{Holder, Pause, Process, ProcessId, SpanKind, Step};
 use lanescope_spill::{BLOCK_ROWS, Block};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -69,6 +69,11 @@ pub struct Track {
     /// The part of that in which its main thread did more than wait for others.
     pub working_ns: i64,
     pub has_users_code: bool,
+    /// The time that its threads spent in the user's code, apart from imports.
+    pub users_ns: i64,
+    pub runs_python: bool,
+    /// The number of its waits that another process ended.
+    pub hand_offs: u64,
     /// The threads that run asyncio tasks.
     pub event_loops: BTreeSet<u32>,
     pub(super) file: usize,
@@ -103,12 +108,20 @@ impl Track {
         let shown = shown_nodes(timeline, active_ns.min(steady_ns.unwrap_or(i64::MAX)));
         let mut importer = Importer::new(tree, source.places);
         let mut working_ns = 0_i64;
+        let mut users_ns = 0_i64;
+        let mut hand_offs = 0;
         for id in tree.ids() {
             let node = &tree[id];
             let is_brief = node.frame.kind == Kind::Brief;
             if !is_brief || shown[id.index()] == id {
                 let imported = importer.node(model, shown[id.index()])?;
                 importer.add_times(model, id, imported);
+            }
+            if node.context.is_under_users_function
+                && node.context.cause() != Cause::StartUp
+                && !is_brief
+            {
+                users_ns = users_ns.saturating_add(node.self_ns);
             }
             let is_idle = matches!(
                 node.context.cause(),
@@ -151,6 +164,7 @@ impl Track {
                     continue;
                 }
             };
+            hand_offs += u64::from(holder.is_some_and(|holder| holder.process != process.id));
             let node = shown[node.index()];
             let before = match node.is_root() {
                 true => standing.remove(&tid),
@@ -175,6 +189,11 @@ impl Track {
             launches: timeline.progress.launches,
             active_ns,
             working_ns,
+            users_ns,
+            hand_offs,
+            runs_python: tree
+                .ids()
+                .any(|id| tree[id].frame.kind == Kind::Span(SpanKind::Python)),
             has_users_code: tree.ids().any(|id| tree[id].frame.is_users_function()),
             event_loops: timeline.event_loops.clone(),
             file: 0,

@@ -108,13 +108,8 @@ impl Adviser<'_> {
     }
 
     fn of_outsider(&self, time: &str, sums: &Sums) -> String {
-        let walk = self.facts.walk;
-        let awaited = heaviest(sums.awaited.clone()).map(|thread| walk.threads[thread].process);
-        match awaited.filter(|process| *process != walk.program[0].process) {
-            Some(process) => format!(
-                "It waits {time} for {}.",
-                walk.trace.process(process).program_name()
-            ),
+        match self.facts.command_awaited(sums) {
+            Some(process) => format!("It waits {time} for {}.", process.program_name()),
             None => {
                 format!("It waits {time} for a thread or process whose work is not in the trace.")
             }

@@ -160,12 +160,14 @@ impl Adviser<'_> {
             .candidate
             .is_some_and(|candidate| candidate.pinned_rate.is_some());
         Ok(match verdict.cause {
+            _ if self.facts.background.lacks_ops() => "But launches lack their ops in this trace, so it cannot be told whether that matters. Record the kernels too.",
             _ if self.blocks_event_loop(verdict) => "It blocks the event loop, so every other request waits too. Await an asynchronous form of the call, or run it with asyncio.to_thread.",
             Cause::HostBusy if !verdict.is_gain_known => "`lanescope predict` tells what a given speed-up would gain.",
             Cause::HostBusy => "Cache or vectorise it, do it less often, or do it beside the other work.",
             Cause::Imbalance if verdict.is_serial => "The gain is for taking that off the path, as a background thread would. Sharing it out gains less.",
             Cause::Compilation if changing.is_some_and(|argument| argument.is_value) => "Pass it as an array or a tensor, and not as a static argument or a Python number.",
             Cause::Compilation if self.recompiled().is_some() && changing.is_none() => "Define and compile it once, outside the loop, and pass what changes as an argument.",
+            Cause::Waiting if verdict.is_gain_known => "Run that less often, keep it running, or do its work in this process.",
             Cause::Waiting => "Record that too, to see where its time goes.",
             Cause::ExposedCopy if is_pageable => "Pin the memory once, as with pin_memory=True, and to gain more copy on a stream of its own.",
             Cause::ExposedCopy => "Copy the next data on a stream of its own while the device computes, or keep it on the device.",

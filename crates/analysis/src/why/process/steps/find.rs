@@ -69,7 +69,7 @@ impl Steps {
         }
         let requests = finder.requests()?;
         // The turns of an event loop recur too, and may be in the user's code, but are no steps.
-        if requests.is_some() && timeline.event_loops.contains(&process.pid) {
+        if timeline.event_loops.contains(&process.pid) {
             return Ok(requests);
         }
         Ok([finder.unnamed()?, requests]
@@ -159,9 +159,12 @@ impl Finder<'_> {
                 inner.context.cause(),
                 Cause::StartUp | Cause::GarbageCollection
             );
+            // The loop is where a call comes more often than its caller.
+            let is_in_loop = self.tree[inner.parent].frame.kind == Kind::Sampled
+                || self.visits(node).count > self.visits(inner.parent).count;
             let outermost = self.tree.stack(node).last()?;
             let is_mains = self.tree[outermost].parent == NodeId::MAIN;
-            (can_anchor && is_mains)
+            (can_anchor && is_in_loop && is_mains)
                 .then(|| (self.tree[inner.parent].frame.function(), inner.frame))
         });
         let evidence_of = |series: &Series| {
@@ -215,7 +218,7 @@ impl Finder<'_> {
         Ok(steps.filter(|steps| self.are_regular(steps)))
     }
 
-    /// Whether most rounds are near the median, as they are not in a sort or a parser.
+    /// Whether many rounds are near the median, as they are not in a sort or a parser.
     fn are_regular(&self, steps: &Steps) -> bool {
         let lengths = || {
             steps
@@ -231,7 +234,7 @@ impl Finder<'_> {
             _ => MIN_ROUND_WITH_DEVICE_NS,
         };
         median_ns >= shortest_ns
-            && near.count() >= (steps.rounds.len() / 2 + 1).max(MIN_ROUNDS as usize)
+            && near.count() >= (steps.rounds.len() * 2 / 5).max(MIN_ROUNDS as usize)
     }
 
     fn requests(&self) -> io::Result<Option<Steps>> {

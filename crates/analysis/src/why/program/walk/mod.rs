@@ -206,10 +206,9 @@ impl<'a> Walk<'a> {
     }
 
     fn attend(&mut self, attendance: &Attendance, listener: &mut impl Listener) {
-        let tracks = &self.model.tracks;
-        if let Ok(index) = tracks.binary_search_by_key(&attendance.process, |track| track.process) {
+        if let Some(track) = self.model.track_of(attendance.process) {
             self.advance(attendance.time_ns, listener);
-            let thread = self.id_of(attendance.process, tracks[index].tid);
+            let thread = self.id_of(attendance.process, track.tid);
             self.tell(thread, listener);
             listener.attend(self, thread, attendance);
         }
