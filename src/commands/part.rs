@@ -34,7 +34,10 @@ impl Arguments {
             None if self.from.or(self.to).is_none() => return Ok(trace),
             None => self.window(&trace)?,
         };
-        Ok(ui::with_progress(&trace, || trace.clipped(window))?)
+        Ok(ui::with_progress(&trace, || match self.step {
+            Some(_) => trace.clipped_to_step(window),
+            None => trace.clipped(window),
+        })?)
     }
 
     fn window(&self, trace: &Trace) -> Result<Range<i64>> {

@@ -2,9 +2,10 @@
 
 import pytest
 from support.faults import FAULTS, PROGRAMS
-from support.harness import PUBLIC_TRACES, TESTS, Run, lanescope, line_of, needs_public_traces
+from support.harness import PUBLIC_TRACES, PYTHON, TESTS, Run, lanescope, line_of, needs_public_traces
 from support.kineto import Trace
 
+WAITING = TESTS / "analysis/programs/waiting.py"
 LIBRARY = "/env/site-packages/unheard_of/core.py(5)"
 
 
@@ -166,3 +167,55 @@ def test_the_public_traces_get_the_findings_that_their_owners_drew():
     finding = Run(PUBLIC_TRACES / "four-ranks-collectives.json.gz").why()["findings"][0]
     assert finding["cause"] == "imbalance"
     assert "Rank 3" in finding["advice"]
+
+
+def first_of_recording(record, loop_name):
+    """A loaded machine adds waits for a core, which are no part of these programs."""
+    explanation = record(PYTHON, WAITING, loop_name).why()
+    return explanation, next(it for it in explanation["findings"] if it["cause"] != "waiting for a core")
+
+
+@pytest.mark.parametrize(
+    ("loop_name", "cause", "where", "code", "steps"),
+    [
+        ("twice", "sleeping", "nap", "the nap", 12),
+        ("pool", "sleeping", "nap", "the nap", 20),
+        ("launcher", "sleeping", "nap", "the nap", 12),
+        ("command", "waiting", "run_command", "the command", 20),
+    ],
+)
+def test_a_wait_is_followed_to_the_line_to_change(record, loop_name, cause, where, code, steps):
+    explanation, finding = first_of_recording(record, loop_name)
+    assert (finding["cause"], finding["where"], finding["line"]) == (cause, where, line_of(WAITING, code))
+    assert finding["gain_percent"] > 55
+    assert explanation["steps"]["count"] == steps
+
+
+def test_the_function_that_holds_the_time_is_found_in_a_library_beside_idle_threads(record):
+    _, finding = first_of_recording(record, "idle_threads")
+    assert finding["where"].endswith("find_longest_match")
+    assert (finding["file"], finding["line"]) == (str(WAITING), line_of(WAITING, "the comparison"))
+
+
+def test_one_step_with_a_device_has_no_later_step_to_compare_its_start_up_with(why):
+    trace = Trace().marker("ProfilerStep#0", 0, 1000).kernel(100, 200).kernel(1005, 1100, launch=1000)
+    assert why(trace)["devices"][0]["idle_ns"] == 805_000
+
+
+def test_no_gain_is_told_where_launches_lack_their_ops(why):
+    trace = Trace().kernel(10, 20).kernel(20_000, 20_010)
+    for number, start in enumerate(range(100, 19_000, 1000), 100):
+        trace.span("cuda_runtime", "cudaLaunchKernel", start, start + 5, correlation=number)
+        trace.call("cudaDeviceSynchronize", start + 10, start + 900)
+    findings = why(trace)["findings"]
+    assert findings
+    assert all(it["gain_percent"] is None and "lack their ops" in it["advice"] for it in findings)
+
+
+def test_ranks_whose_waits_are_not_recorded_do_not_hide_a_gain(tmp_path):
+    for rank, extra in enumerate(["spin", "log"]):
+        loop(lambda n, extra=extra: [("fit", 2000), (extra, 6000)], trace=Trace(rank)).write(
+            tmp_path / f"job/{rank}.json"
+        )
+    assert "a gain of 75%" in lanescope("predict", tmp_path / "job", "--faster", "log=inf").stdout
+    assert "--mpi" in Run(tmp_path / "job").why()["notes"][0]

@@ -95,6 +95,7 @@ impl Parts {
             entry: entry.map(Arc::new),
             progress: progress.clone(),
             window: None,
+            is_one_step: false,
             steps: None,
         }
     }
@@ -124,6 +125,7 @@ pub struct Trace {
     progress: Progress,
     /// The stretch of time that this handle shows, if it does not show all of the trace.
     window: Option<Arc<Window>>,
+    is_one_step: bool,
     steps: Option<Arc<Steps>>,
 }
 
@@ -195,6 +197,18 @@ impl Trace {
         })
     }
 
+    /// Returns a view that is [clipped](Self::clipped) to the time of one step or request.
+    pub fn clipped_to_step(&self, window: Range<i64>) -> Result<Self> {
+        Ok(Self {
+            is_one_step: true,
+            ..self.clipped(window)?
+        })
+    }
+
+    pub fn is_one_step(&self) -> bool {
+        self.is_one_step
+    }
+
     /// Returns the stretch that this view was [clipped](Self::clipped) to. It is `None` for a whole
     /// trace.
     pub fn window(&self) -> Option<Range<i64>> {
@@ -205,6 +219,7 @@ impl Trace {
     pub fn unclipped(&self) -> Self {
         Self {
             window: None,
+            is_one_step: false,
             ..self.clone()
         }
     }

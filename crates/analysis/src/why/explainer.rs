@@ -142,7 +142,7 @@ impl<O: Observer> Explainer<O> {
             process,
             self.trace.is_own_recording(),
         )?;
-        let mut steps = Steps::find(&timeline, process)?;
+        let mut steps = Steps::find(&timeline, process, &self.trace)?;
         let Gathered {
             places,
             ops,
@@ -281,7 +281,7 @@ impl<O: Observer> Explainer<O> {
         let Matching {
             ranks,
             culprit,
-            notes,
+            mut notes,
             ..
         } = matching;
         if !ranks.is_empty() {
@@ -300,6 +300,9 @@ impl<O: Observer> Explainer<O> {
         explanation.program = program.iter().map(|track| track.process).collect();
         let steps = program.first().and_then(|track| track.steps.as_ref());
         explanation.steps = steps.map(|steps| steps.times.clone());
+        if model.hides_waits_between(&program) {
+            notes.push("the trace has no waits between the ranks, so each gain is that of the rank that gains most; for MPI, record with --mpi".into());
+        }
         let background = Background {
             devices: &explanation.devices,
             compiled: &compilations.finish(),

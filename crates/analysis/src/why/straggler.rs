@@ -90,7 +90,7 @@ impl WhileLate<'_> {
             process,
             self.trace.is_own_recording(),
         )?;
-        let mut steps = Steps::find(&timeline, process)?;
+        let mut steps = Steps::find(&timeline, process, self.trace)?;
         let Gathered {
             places,
             ops,

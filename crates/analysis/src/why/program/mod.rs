@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 
 use self::import::Importer;
 pub use self::track::{Change, Phase, Source, Track};
+use super::cause::Cause;
 use super::process::places::{Line, Name, Places};
 use super::process::timeline::SampledLines;
 use super::process::tree::{Kind, NodeId, Tree};
@@ -173,6 +174,12 @@ impl Model {
             .tracks
             .binary_search_by_key(&process, |track| track.process);
         Some(&self.tracks[index.ok()?])
+    }
+
+    /// Whether these are several ranks of whose waits for each other the trace has nothing.
+    pub fn hides_waits_between(&self, program: &[&Track]) -> bool {
+        let is_wait = |node| self.tree[node].context.cause() == Cause::WaitingForRank;
+        program.len() > 1 && !self.has_meetings() && !self.tree.ids().any(is_wait)
     }
 
     /// Whether the trace tells which rank waited for which.

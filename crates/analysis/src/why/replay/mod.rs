@@ -348,8 +348,16 @@ impl<E: Edits> Listener for Replay<'_, E> {
                 }
                 end
             });
+            // A rank that waits for another unseen would seem to be as slow as ever.
+            let is_unseen = walk.model.hides_waits_between(walk.program);
             self.end = ends
-                .reduce(|one, other| one.latest(&other))
+                .reduce(|one, other| {
+                    if is_unseen {
+                        one.best(&other)
+                    } else {
+                        one.latest(&other)
+                    }
+                })
                 .map(|end| Point {
                     time_ns: now_ns,
                     saved: if has_device {

@@ -54,6 +54,16 @@ impl Point {
         }
     }
 
+    /// Returns the later point, with whichever saves more in each scenario.
+    pub fn best(&self, other: &Self) -> Self {
+        Self {
+            time_ns: self.time_ns.max(other.time_ns),
+            saved: Row(array::from_fn(|column| {
+                self.saved.0[column].max(other.saved.0[column])
+            })),
+        }
+    }
+
     /// Returns the point that follows after a fixed lag, but no later than `limit_ns`.
     pub fn after(&self, lag_ns: i64, limit_ns: i64) -> Self {
         Self {

@@ -11,6 +11,7 @@ use crate::why::process::timeline::{Progress, Timeline, Visits, What};
 use crate::why::process::tree::{Kind, NodeId, Tree};
 use lanescope_knowledge::role::{Role, StepSource};
 use lanescope_model::{Process, SpanKind, WaitKind};
+use lanescope_store::Trace;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::io;
@@ -58,16 +59,26 @@ struct Finder<'a> {
 }
 
 impl Steps {
-    pub fn find(timeline: &Timeline, process: &Process) -> io::Result<Option<Self>> {
+    pub fn find(timeline: &Timeline, process: &Process, trace: &Trace) -> io::Result<Option<Self>> {
         let finder = Finder {
             timeline,
             tree: &timeline.tree,
             process,
         };
+        // A loop within one step is an inner one, and other requests only overlap the chosen one.
+        if let Some(window) = trace.window().filter(|_| trace.is_one_step()) {
+            let Some(mut requests) = finder.requests(1)? else {
+                return finder.named();
+            };
+            requests
+                .rounds
+                .retain(|round| (round.start_ns..round.end_ns) == window);
+            return Ok((!requests.rounds.is_empty()).then_some(requests));
+        }
         if let Some(steps) = finder.named()? {
             return Ok(Some(steps));
         }
-        let requests = finder.requests()?;
+        let requests = finder.requests(MIN_ROUNDS)?;
         // The turns of an event loop recur too, and may be in the user's code, but are no steps.
         if timeline.event_loops.contains(&process.pid) {
             return Ok(requests);
@@ -237,7 +248,7 @@ impl Finder<'_> {
             && near.count() >= (steps.rounds.len() * 2 / 5).max(MIN_ROUNDS as usize)
     }
 
-    fn requests(&self) -> io::Result<Option<Steps>> {
+    fn requests(&self, at_least: u64) -> io::Result<Option<Steps>> {
         let series = self.series_by(|node| {
             let inner = &self.tree[node];
             (inner.frame.role == Role::Request
@@ -246,7 +257,7 @@ impl Finder<'_> {
                 .then_some(())
         });
         match series.first() {
-            Some(series) if series.visits.count >= MIN_ROUNDS => {
+            Some(series) if series.visits.count >= at_least => {
                 self.steps(series, Evidence::Requests)
             }
             _ => Ok(None),
