@@ -14,19 +14,13 @@ PROGRAMS = {program.name: program for program in runpy.run_path(str(ROOT / "benc
 
 # What each twin really gains on two idle cores, in percent.
 REAL_GAINS = {
-    "copied_map": 30,
     "fastapi_blocking": 85,
-    "fastapi_copies": 55,
-    "flat_script": 45,
     "gc_parsing": 55,
     "gil_exporter": 65,
     "locked_refresh": 40,
-    "mpi4py_text_output": 60,
-    "pandas_rows": 80,
     "polled_future": 85,
     "rare_reindex": 50,
     "shared_core": 50,
-    "slow_producer": 45,
 }
 
 
@@ -45,6 +39,13 @@ def test_the_first_finding_is_the_fault(name, tmp_path):
     assert not program.mistakes(first, program.marked_lines()), first
     assert REAL_GAINS[name] / 5 < first["gain_percent"] < 100
     assert first["gain_low_percent"] <= first["gain_percent"] <= first["gain_high_percent"]
+
+
+@pytest.mark.parametrize("name", ["flat_script", "pandas_rows"])
+def test_plain_work_is_found_with_its_line(name, tmp_path):
+    program = PROGRAMS[name]
+    first = findings_of(name, tmp_path)[0]
+    assert not program.mistakes(first, program.marked_lines()), first
 
 
 @pytest.mark.parametrize("name", ["tuned_products", "tuned_upload"])

@@ -82,6 +82,9 @@ impl Spot {
         let feature = || by_stack(&|node| tree.stack(node).take_while(has_cause).last());
         let node = match cause {
             Cause::HostBusy if descends => None,
+            Cause::HostBusy => {
+                by_stack(&|node| Some(topics.owning_node(node)).filter(|owner| !owner.is_root()))
+            }
             Cause::LaunchBound | Cause::DeviceWork => None,
             // A tracing compiler calls the function that it compiles.
             Cause::Compilation => by_stack(&|node| {
@@ -100,7 +103,7 @@ impl Spot {
                     .or_else(feature)
             }
             _ => by_stack(&|node| {
-                let waiter = waiter_of(model, topics.owning_node(node));
+                let waiter = topics.waiter(node);
                 (!matches!(tree[waiter].frame.kind, Kind::Wait(_))).then_some(waiter)
             }),
         };
@@ -147,23 +150,6 @@ impl Spot {
             heaviest: heaviest_node,
         }))
     }
-}
-
-/// Returns the function to name for a wait that `owner` owns: the user's that made the call, unless
-/// that is only a module's top level, from which a library's function is called.
-fn waiter_of(model: &Model, owner: NodeId) -> NodeId {
-    let tree = &model.tree;
-    let caller = tree[owner].parent;
-    let frame = &tree[owner].frame;
-    let is_callers = !frame.is_users_named_function()
-        && !caller.is_root()
-        && match frame.kind {
-            Kind::Wait(_) | Kind::Op(_) | Kind::Span(SpanKind::Api) => true,
-            Kind::Sampled => tree[caller].frame.is_users_function(),
-            Kind::Span(SpanKind::Marker) => false,
-            _ => tree[caller].frame.is_users_function() && tree[caller].depth > 1,
-        };
-    if is_callers { caller } else { owner }
 }
 
 /// Returns the user's line that runs while a thread stands at `node`. Where no call tells it,

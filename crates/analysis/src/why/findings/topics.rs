@@ -5,6 +5,7 @@
 //! But the frames around the main loop hold all of the time, and so say nothing. They are the
 //! *scaffolding*, and each call that they make is an owner by itself, in a library too.
 
+use lanescope_model::SpanKind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::profile::Profile;
@@ -47,6 +48,8 @@ pub struct Piece {
 pub struct Topics<'a> {
     model: &'a Model,
     scaffolding: FxHashSet<NodeId>,
+    /// The part of the scaffolding that lies around the steps, and does not merely hold their time.
+    around_steps: FxHashSet<NodeId>,
     /// The user's lines whose library code is part of their I/O, as a client's is of a request.
     io_lines: FxHashMap<Line, Cause>,
     has_device: bool,
@@ -69,7 +72,8 @@ impl<'a> Topics<'a> {
                 }
             })
         });
-        let mut scaffolding: FxHashSet<_> = loops.flat_map(|node| tree.stack(node)).collect();
+        let around_steps: FxHashSet<_> = loops.flat_map(|node| tree.stack(node)).collect();
+        let mut scaffolding = around_steps.clone();
 
         let mut totals = vec![0_i64; tree.len()];
         let mut by_line = FxHashMap::<(Line, Cause), i64>::default();
@@ -106,6 +110,7 @@ impl<'a> Topics<'a> {
         Self {
             model,
             scaffolding,
+            around_steps,
             io_lines: io_lines.into_iter().map(|(key, _)| *key).collect(),
             has_device: !profile.ops.is_empty(),
         }
@@ -125,6 +130,32 @@ impl<'a> Topics<'a> {
             }
         }
         outermost
+    }
+
+    /// Returns the function to name for a wait at `node`: the user's that made the call. Where that
+    /// is only a module's top level, or leaves the steps to a framework, the owner is named instead.
+    pub fn waiter(&self, node: NodeId) -> NodeId {
+        let tree = &self.model.tree;
+        let owner = self.owning_node(node);
+        if tree[owner].frame.kind == Kind::Span(SpanKind::Marker) {
+            return owner;
+        }
+        let is_users = |node: &NodeId| tree[*node].frame.is_users_named_function();
+        let mut callers = tree
+            .stack(owner)
+            .take_while(|node| is_users(node) || !self.around_steps.contains(node));
+        let users = callers
+            .find(is_users)
+            .filter(|users| *users == owner || tree[*users].depth > 1);
+        let is_bare_call = matches!(
+            tree[owner].frame.kind,
+            Kind::Wait(_) | Kind::Op(_) | Kind::Span(SpanKind::Api)
+        );
+        users.unwrap_or(if is_bare_call && tree[owner].depth > 1 {
+            tree[owner].parent
+        } else {
+            owner
+        })
     }
 
     pub fn owner(&self, node: NodeId) -> Owner {
