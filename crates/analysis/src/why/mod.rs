@@ -102,7 +102,7 @@ pub struct Finding {
     pub gain_percent: Option<f64>,
     pub gain_low_percent: Option<f64>,
     pub gain_high_percent: Option<f64>,
-    /// Those of the slowest steps that it explains.
+    /// The numbers of the slowest steps that it explains.
     pub slow_steps: Vec<u64>,
     pub advice: String,
 }

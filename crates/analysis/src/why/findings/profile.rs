@@ -103,9 +103,9 @@ impl Listener for Profile {
 /// The threads that the program waits for, directly or through others. No other can hold it up.
 #[derive(Default)]
 pub struct Awaited {
-    /// This includes the program's own threads.
+    /// The threads that are awaited outside loaders, and the program's own.
     pub threads: FxHashSet<ThreadId>,
-    /// These are awaited only within a loader of data.
+    /// The threads that are awaited only within a loader of data.
     pub loaders: FxHashSet<ThreadId>,
     /// The threads of which anything is known, apart from those of commands that the program runs.
     pub recorded: FxHashSet<ThreadId>,

@@ -26,6 +26,8 @@ const MIN_SHARE_OF_WORK: f64 = 0.1;
 const WEIGHT_OF_WORK: f64 = 0.2;
 /// Python code stands out if it takes this many times as long as anything else.
 const STANDS_OUT: f64 = 1.8;
+/// No work stands out while waste of this share is there to be mended first.
+const PLAIN_WASTE: f64 = 0.2;
 /// An imbalance of this share is what to mend in a function, rather than its speed.
 const MIN_IMBALANCE: f64 = 0.08;
 /// A busy machine makes any program wait for a core, and any rank late, by up to this share.
@@ -321,15 +323,15 @@ impl<'a> Facts<'a> {
                 let runs_model = others().any(|other| {
                     other.gain >= MIN_SHARE_OF_WORK && other.sums.share_where(is_framework) > 0.5
                 });
-                let stands_out = others()
-                    .filter(|other| match other.cause {
-                        Cause::WaitingForCore => other.gain >= 2.0 * MACHINE_NOISE,
-                        cause => !matches!(cause, Cause::StartUp | Cause::Unknown),
-                    })
-                    .all(|other| {
-                        other.cause != Cause::WaitingForCore
-                            && verdict.gain >= STANDS_OUT * other.gain
-                    });
+                let stands_out = others().all(|other| match other.cause {
+                    Cause::StartUp | Cause::Unknown => true,
+                    Cause::WaitingForCore => other.gain < 2.0 * MACHINE_NOISE,
+                    // A sleep may be there to pace the program, and a wait may be for useful work.
+                    Cause::HostBusy | Cause::Sleeping | Cause::Waiting | Cause::WaitingForRank => {
+                        verdict.gain >= STANDS_OUT * other.gain
+                    }
+                    _ => other.gain < PLAIN_WASTE && verdict.gain >= STANDS_OUT * other.gain,
+                });
                 runs_model
                     || (stands_out
                         && !self.is_all_work(verdict, all)

@@ -8,7 +8,7 @@ use crate::intervals::Interval;
 use crate::why::cause::Cause;
 use crate::why::process::places::{Name, PlaceKey};
 use crate::why::process::timeline::{Event, What};
-use crate::why::process::tree::{Blame, Context, Kind, NodeId, Tree};
+use crate::why::process::tree::{Blame, Context, Kind, Node, NodeId, Tree};
 
 /// A chain of threads that wait for each other is followed this far, since it may be a cycle.
 pub const MAX_HOPS: usize = 8;
@@ -104,7 +104,7 @@ impl<'a> Threads<'a> {
         thread.holder = holder
             .filter(|holder| holder.process == self.process)
             .map(|holder| holder.tid);
-        let (frame, context) = (&self.tree[node].frame, &self.tree[node].context);
+        let Node { frame, context, .. } = &self.tree[node];
         let start_ns = time_ns;
         if frame.is_users_function() {
             thread.users_functions.push(Interval { start_ns, end_ns });

@@ -77,7 +77,8 @@ impl Thread {
         let after_ns = now_ns.saturating_sub(both.time_ns) as f64;
         for column in 0..COLUMNS {
             let removed = self.removed.0[column];
-            let (saved, at_end) = (&mut self.saved.0[column], &mut both.saved.0[column]);
+            let saved = &mut self.saved.0[column];
+            let at_end = &mut both.saved.0[column];
             if removed >= MIN_SHORTENING {
                 *at_end = at_end.max(*saved - removed * after_ns);
             }
@@ -315,10 +316,8 @@ impl<E: Edits> Listener for Replay<'_, E> {
             self.thread(id).saved = self.thread(leader).saved;
         }
         self.thread(id).has_run = true;
-        let (left, entered) = (
-            &walk.model.tree[walk.threads[id].node],
-            &walk.model.tree[node],
-        );
+        let left = &walk.model.tree[walk.threads[id].node];
+        let entered = &walk.model.tree[node];
         let stays_in_collective = [left, entered]
             .iter()
             .all(|node| node.context.cause() == Cause::WaitingForRank);

@@ -278,7 +278,8 @@ impl Finder<'_> {
         }
         let parts = self.tree.ids().skip(2).filter_map(|node| {
             let holder = *holders.get(&self.tree[node].parent)?;
-            let (own, held) = (self.visits(node), self.visits(holder));
+            let own = self.visits(node);
+            let held = self.visits(holder);
             let is_in_loop = own.count > 0
                 && own.last_end.time_ns > held.first_start.time_ns
                 && own.first_start.time_ns < held.last_end.time_ns;
