@@ -46,7 +46,8 @@ fn percent(percent: f64) -> String {
 }
 
 fn range(low: f64, high: f64) -> String {
-    format!("{low:.0} to {high:.0}%")
+    // Adding zero turns a rounded -0 into 0.
+    format!("{} to {}%", low.round() + 0.0, high.round() + 0.0)
 }
 
 fn place(finding: &Finding) -> String {

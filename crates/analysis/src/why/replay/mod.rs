@@ -34,6 +34,8 @@ const MAX_OVERHEAD_SHARE: f64 = 0.8;
 const MIN_SHORTENING: f64 = 0.1;
 /// A function that is known to wait, but returns sooner, has only passed through.
 const MIN_UNRECORDED_WAIT_NS: i64 = 200_000;
+/// A thread that wakes another and then waits for it does both within this time.
+const CALL_LAG_NS: i64 = 1_000_000;
 /// Two runs of one program differ by about this share, so no range is narrower.
 const NOISE: f64 = 0.02;
 /// Where the trace does not say whom a rank waits for, it is taken to wait for this many others.
@@ -56,6 +58,8 @@ struct Thread {
     awaits: Option<(StreamId, i64)>,
     /// The thread that it is taken to wait for, where the trace does not tell.
     guess: Option<ThreadId>,
+    /// The end of its latest wait, if the trace does not tell who ended that.
+    woken_unseen: Option<Point>,
     last_launch: Option<Point>,
     has_run: bool,
 }
@@ -252,10 +256,35 @@ impl<'a, E: Edits> Replay<'a, E> {
                     }
                 }
             }
-            (_, _, Some(holder)) => Some(at_now(&self.threads[holder])),
-            // A thread that serves the program is taken to have been idle until that called on it.
+            (_, _, Some(holder)) => {
+                let mut done = at_now(&self.threads[holder]);
+                // A holder that woke just as this wait began was called on by this thread.
+                let woken = self.threads[holder].woken_unseen;
+                if let Some(woken) = woken.filter(|woken| woken.time_ns >= since_ns - CALL_LAG_NS) {
+                    done.saved.add(&woken.saved, -1);
+                    done.saved.add(&self.threads[id].ready?.saved, 1);
+                }
+                self.threads[id].woken_unseen = None;
+                Some(done)
+            }
+            // A thread that serves the program is taken to have been idle until that called on it,
+            // unless the program has itself been waiting for some time.
             _ if !walk.is_programs(id) && thread.holder.is_none() => {
-                Some(at_now(self.thread(Self::leader_of(walk, id))))
+                let leader = self.thread(Self::leader_of(walk, id));
+                let called = leader.point(now_ns);
+                if called.time_ns >= now_ns - CALL_LAG_NS && now_ns - since_ns > CALL_LAG_NS {
+                    self.threads[id].wait_for(
+                        &Point {
+                            time_ns: now_ns,
+                            ..called
+                        },
+                        now_ns,
+                    );
+                }
+                if now_ns - since_ns > CALL_LAG_NS {
+                    self.threads[id].woken_unseen = Some(at_now(&self.threads[id]));
+                }
+                None
             }
             // A framework may wait for the device on a thread of its own.
             _ => {
