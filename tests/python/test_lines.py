@@ -98,6 +98,17 @@ def test_a_loop_at_the_top_level_has_its_line(record, version):
     assert max(counts, key=counts.get) == (line("at the top level"), "<module>")
 
 
+@pytest.mark.parametrize("version", VERSIONS)
+def test_data_in_the_memory_of_freed_code_is_not_taken_for_its_name(record, version):
+    code = """import time
+template, end = compile("sum(range(150))", "", "eval"), time.process_time() + 1
+while time.process_time() < end:
+    eval(template.replace(co_filename="gen%d.py" % 123))
+    ["secret%02d" % number for number in range(12)]"""
+    files = record(interpreter(version), "-c", code).column("SELECT DISTINCT file FROM line_samples")
+    assert set(files) - {"gen123.py"} == {"<string>"}
+
+
 def test_an_idle_program_is_left_alone_until_it_runs_again(record):
     run = record(PYTHON, LINES, "wakeups")
     assert int(run.stdout) < 50

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -197,7 +198,9 @@ def test_a_script_that_only_waits_for_its_children_has_no_waits_of_its_own(recor
     assert run.rows(query) == [("sleep 0.1", "sleep")]
 
 
-@pytest.mark.parametrize("case", ["cancellation", "error_numbers", "jump_out", "one_thread"])
+@pytest.mark.parametrize(
+    "case", ["cancellation", "pending_cancellation", "error_numbers", "jump_out", "one_thread"]
+)
 def test_the_program_behaves_as_it_does_untraced(record, awkward, case):
     subprocess.run([awkward, case], check=True)
     run = record(awkward, case)
@@ -274,6 +277,29 @@ def test_a_function_of_the_programs_own_is_not_taken_for_the_c_librarys(record, 
     library = build(PROGRAMS / "own_send.c", "-shared", "-fPIC", name="libown.so")
     run = record(build(PROGRAMS / "own_send.c", "-DPROGRAM", libraries=[library]))
     assert run.rows("SELECT * FROM waits WHERE call = 'send'") == []
+
+
+def test_a_plugin_that_is_bound_deeply_gets_the_function_of_its_own_library(record, build):
+    source = PROGRAMS / "namesake.c"
+    library = build(source, "-DLIBRARY", "-shared", "-fPIC", name="libnamesake.so")
+    plugin = build(source, "-DPLUGIN", "-shared", "-fPIC", "-Wl,-z,lazy", libraries=[library])
+    record(build(source), plugin, status=0)
+
+
+def test_another_preloaded_tool_sees_no_calls_of_the_wrappers(record, build):
+    tool = build(PROGRAMS / "logging_tool.c", "-shared", "-fPIC", name="libtool.so")
+    run = record("env", f"LD_PRELOAD={tool}", build(PROGRAMS / "logging_tool.c", "-DPROGRAM"))
+    assert "read" in run.column("SELECT call FROM waits WHERE kind = 'network'")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
+def test_a_process_that_waits_as_another_user_leaves_no_pool_behind(awkward):
+    with tempfile.TemporaryDirectory() as folder:
+        # The other user can see the run, but cannot write to it.
+        os.chmod(folder, 0o755)
+        lanescope("record", "-o", f"{folder}/run", awkward, "other_user")
+        (lane,) = Path(folder).glob("run/*.lane")
+    assert list(Path("/dev/shm").glob(f"lanescope-*-{lane.stem}.pool")) == []
 
 
 def test_daemon_threads_that_wake_as_python_ends_do_no_harm(record, python):

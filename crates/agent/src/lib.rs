@@ -36,6 +36,6 @@ extern "C" fn construct() {
 extern "C" fn __gmon_start__() {
     // A library that needs no C library starts before it, when the settings cannot be read yet.
     if !os::environment().is_null() {
-        guard::run((), life_cycle::announce_libraries);
+        guard::run_without_cancellation(life_cycle::announce_libraries);
     }
 }

@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dirent.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/filter.h>
@@ -115,6 +116,29 @@ static void jump_out(void) {
   spin(700);
 }
 
+static void *cancel_self_and_return(void *unused) {
+  pthread_t thread;
+  pthread_create(&thread, NULL, nothing, NULL);
+  pthread_join(thread, NULL);
+  usleep(100000);
+  pthread_cancel(pthread_self());
+  return unused;
+}
+
+// A request to cancel must not act as a thread starts another, loads a library, or ends as the last.
+static void pending_cancellation(void) {
+  pthread_t thread;
+  pthread_cancel(pthread_self());
+  assert(pthread_create(&thread, NULL, cancel_self_and_return, NULL) == 0);
+  assert(dlopen("libm.so.6", RTLD_NOW));
+  pthread_exit(NULL);
+}
+
+static void other_user(void) {
+  assert(setuid(65534) == 0);
+  usleep(50000);
+}
+
 static void vfork_child(void) {
   usleep(20000);
   pid_t child = vfork();
@@ -177,6 +201,8 @@ int main(int count, char **arguments) {
   assert(count == 2 && pipe(ends) == 0);
 #define CASE(name) if (!strcmp(arguments[1], #name)) return name(), 0
   CASE(cancellation);
+  CASE(pending_cancellation);
+  CASE(other_user);
   CASE(handler);
   CASE(error_numbers);
   CASE(jump_out);

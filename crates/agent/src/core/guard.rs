@@ -4,6 +4,7 @@
 //! returns and ranges, which only store into a chunk that the thread holds already. They can
 //! neither panic nor fail, and they enter the guard when they need more.
 
+use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -18,6 +19,19 @@ pub fn run<T>(fallback: T, work: impl FnOnce() -> T) -> T {
     // SAFETY: this is still the same thread.
     unsafe { *errno = before };
     result
+}
+
+/// Runs `work` as [`run`] does, without acting on a request to cancel the thread. The C library
+/// would act on one wherever `work` uses a file or joins a thread, and [`run`] would then abort.
+pub fn run_without_cancellation(work: impl FnOnce()) {
+    const DISABLED: c_int = 1;
+    unsafe extern "C-unwind" {
+        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
+    }
+    let mut state = 0;
+    pthread_setcancelstate(DISABLED, &mut state);
+    run((), work);
+    pthread_setcancelstate(state, &mut 0);
 }
 
 pub fn set_errno(code: i32) {

@@ -98,11 +98,12 @@ extern "C" fn restart_in_forked_child() {
 }
 
 extern "C" fn end_thread(_: *mut c_void) {
-    mute::while_in_agent(|| {
+    let end = || {
         source::each(|source| source.thread_ending());
         guard::run((), || Thread::current().close());
         side_stack::release();
-    });
+    };
+    mute::while_in_agent(|| guard::run_without_cancellation(end));
 }
 
 /// Returns `None` in a `vfork` child, where the recorder in memory is the parent's.

@@ -151,13 +151,23 @@ fn definition(name: &CStr) -> Option<usize> {
         let Some(address) = object.export(name) else {
             return false;
         };
-        let is_c_library = ["libc.so", "libc-2.", "libpthread", "librt"]
-            .into_iter()
-            .any(|prefix| object.has_name(prefix));
-        found = (is_c_library || is_tool(object)).then_some(address.addr());
+        found = (is_c_library(object) || is_tool(object)).then_some(address.addr());
         true
     });
     found
+}
+
+fn is_c_library(object: &Object) -> bool {
+    [
+        "libc.so",
+        "libc-2.",
+        "libpthread.",
+        "libpthread-",
+        "librt.",
+        "librt-",
+    ]
+    .into_iter()
+    .any(|prefix| object.has_name(prefix))
 }
 
 /// Whether the object stands in front of the C library. A tool looks the real functions up. And it
@@ -211,11 +221,31 @@ fn enter(object: &Object) {
     let replacement = |import: &Import| {
         let redirection = redirection(import.name)?;
         let is_wanted = import.target() == redirection.original
-            || object.is_unbound(import) && !wants_old_conditions(object, import);
+            || object.is_unbound(import)
+                && !wants_old_conditions(object, import)
+                && !may_want_namesake(object, import, redirection.original);
         is_wanted.then_some(redirection.replacement)
     };
     // SAFETY: each wrapper passes on all the arguments of its function.
     unsafe { object.replace_imports(replacement) };
+}
+
+/// Whether the loader may bind the import to some library's own function of that name, and not to
+/// `original`. It does so for an import that names the library's version, and under
+/// `RTLD_DEEPBIND`. An import that names a version of glibc's was linked against no such function.
+fn may_want_namesake(object: &Object, import: &Import, original: usize) -> bool {
+    let version = object.version_of(import);
+    let mut has_namesake = false;
+    if !version.is_some_and(|version| version.to_bytes().starts_with(b"GLIBC_")) {
+        objects::find(|other| {
+            let definition = other.export(import.name);
+            has_namesake = definition.is_some_and(|address| address.addr() != original)
+                && !is_c_library(other)
+                && !is_tool(other);
+            has_namesake
+        });
+    }
+    has_namesake
 }
 
 /// Whether the import is of glibc's first condition variables, which have another layout than those

@@ -146,7 +146,10 @@ impl Recorder {
             Path::new(pool::SHARED_FOLDER),
             &self.session.settings.spare_pool_folder,
         ];
-        let named = folders.into_iter().find_map(|folder| {
+        // A process that has changed its user may be shut out of the run. Nobody would remove its
+        // pool's file then, since a salvager takes only those of its own user.
+        let can_save = self.open_lane().is_ok();
+        let named = folders.into_iter().filter(|_| can_save).find_map(|folder| {
             let path = folder.join(&name);
             let mapping = pool::check_room(folder)
                 .and_then(|()| Mapping::create(&path))

@@ -10,7 +10,7 @@ use lanescope_format::record::{PythonLine, Record, Text};
 use lanescope_sys::processes::Stat;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::sampled::{self, Sampled};
+use super::sampled::{self, PythonFrame, Sampled};
 use crate::core::source::Watcher;
 use crate::core::{clock, os, recorder};
 use crate::sources::shared::code::memory::SharedMemory;
@@ -32,6 +32,8 @@ const MAX_FRAMES: usize = 1024;
 /// The limit on a function's name and file together, which keeps the record within a small chunk.
 const MAX_TEXT_BYTES: usize = 1900;
 const MAX_LINE_TABLE_BYTES: usize = 256 << 10;
+/// A function's name and file are trusted once they have been read again this many times.
+const CONFIRMATIONS: usize = 12;
 
 struct PythonThread {
     /// The address of its `PyThreadState`.
@@ -48,6 +50,8 @@ pub struct LineSampler {
     threads: FxHashMap<u32, PythonThread>,
     /// The addresses of code objects that are not the user's.
     library_code: FxHashSet<usize>,
+    /// The values of `text` that have been [confirmed](Self::confirm_text).
+    confirmed: FxHashSet<Vec<u8>>,
     refreshed: Instant,
     /// The CPU time that the Python threads have used since then.
     used: Duration,
@@ -66,6 +70,7 @@ impl LineSampler {
             memory: None,
             threads: FxHashMap::default(),
             library_code: FxHashSet::default(),
+            confirmed: FxHashSet::default(),
             refreshed: now,
             used: Duration::ZERO,
             active_until: now + TIME_UNTIL_IDLE,
@@ -81,6 +86,7 @@ impl LineSampler {
         }
         self.refreshed = now;
         self.library_code.clear();
+        self.confirmed.clear();
         self.find_threads(python, memory);
     }
 
@@ -153,6 +159,9 @@ impl LineSampler {
             self.line_table.clear();
             self.line_table.reserve_exact(MAX_LINE_TABLE_BYTES);
             let line = python.line(frame, memory, &mut self.line_table)?;
+            if !self.confirm_text(python, frame, memory) {
+                continue;
+            }
             let (name, file) = self.text.split_at(name_len);
             return (self.text.len() <= MAX_TEXT_BYTES).then_some(PythonLine {
                 name: Text(name),
@@ -162,6 +171,32 @@ impl LineSampler {
             });
         }
         None
+    }
+
+    /// Whether `text` really is the name and the file of the frame's function.
+    ///
+    /// Code that `eval` has made may be freed between two reads, and the memory of its names may
+    /// then hold a string of the program's data, which must stay out of the run. A loop can also put
+    /// new code at the same address at once. So the text must come out the same many times in a row,
+    /// each time from a code object that is alive.
+    fn confirm_text(
+        &mut self,
+        python: &Sampled,
+        frame: PythonFrame,
+        memory: &mut SharedMemory,
+    ) -> bool {
+        if self.confirmed.contains(&self.text) {
+            return true;
+        }
+        let mut again = Vec::new();
+        let is_confirmed = (0..CONFIRMATIONS).all(|_| {
+            memory.forget_copies();
+            again.clear();
+            python.has_live_code(frame, memory)
+                && python.describe(frame, memory, &mut again).is_some()
+                && again == self.text
+        });
+        is_confirmed && self.confirmed.insert(again)
     }
 }
 

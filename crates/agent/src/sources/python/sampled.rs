@@ -343,6 +343,14 @@ impl Sampled {
         ))
     }
 
+    /// Whether the frame's code object has not been freed, as its count of references tells. In
+    /// freed memory that word is 0, or else the allocator's link to another free block.
+    pub fn has_live_code(&self, frame: PythonFrame, memory: &mut impl Memory) -> bool {
+        /// No heap lies this low.
+        const MAX_REFERENCES: usize = 4 << 20;
+        (memory.word(frame.code)).is_some_and(|count| (1..MAX_REFERENCES).contains(&count))
+    }
+
     fn copy_qualified_name(
         &self,
         code: usize,

@@ -5,10 +5,9 @@
 //! wrapper then sees a buffer being filled or emptied, whichever of the many functions caused that,
 //! and a `putc` into the buffer costs nothing.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::core::guard;
 use crate::core::session::Session;
 use crate::core::source::Source;
 use crate::hook::imports;
@@ -72,12 +71,19 @@ fn take_entries(c_library: &Object) -> Option<()> {
     Some(())
 }
 
-/// Returns the descriptor of a stream, and leaves `errno` alone.
+/// Returns the descriptor of a stream. `fileno` may set `errno`, and may be another tool's.
 ///
 /// # Safety
 /// `stream` must be a `FILE`.
 #[inline]
 pub unsafe fn descriptor_of(stream: usize) -> usize {
-    // SAFETY: `stream` is a `FILE`, and `fileno` takes no lock.
-    guard::run(-1, || unsafe { libc::fileno(stream as *mut libc::FILE) }) as usize
+    /// In glibc's public `struct _IO_FILE`, `_fileno` follows this many words.
+    const WORDS_BEFORE: usize = 14;
+    // SAFETY: `stream` is a `FILE`, which has this field.
+    unsafe {
+        (stream as *const usize)
+            .add(WORDS_BEFORE)
+            .cast::<c_int>()
+            .read() as usize
+    }
 }

@@ -14,7 +14,7 @@ use lanescope_format::record::waits::HostThread;
 use lanescope_format::shared_hash;
 use lanescope_format::time::Ticks;
 use lanescope_format::wakes::{Key, Note, SharedTable};
-use rustix::fs::{FileType, Stat};
+use rustix::fs::{AtFlags, FileType, Statx, StatxFlags};
 
 use super::functions::Function;
 use super::slots::{self, Owned};
@@ -77,14 +77,17 @@ fn age(time: Ticks) -> u64 {
     (time.0 >> 26 << 1 | 1) & (u64::MAX >> CHANNEL_BITS)
 }
 
-fn status_of(descriptor: c_int) -> Option<Stat> {
+/// Returns a file's type, device and inode. `fstat` also asks for its times, for which NFS first
+/// writes out all of the file's dirty pages.
+fn status_of(descriptor: c_int) -> Option<Statx> {
     // SAFETY: the kernel refuses a descriptor that is not open.
     let borrowed = (descriptor >= 0).then(|| unsafe { BorrowedFd::borrow_raw(descriptor) })?;
-    rustix::fs::fstat(borrowed).ok()
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    rustix::fs::statx(borrowed, c"", flags, StatxFlags::TYPE | StatxFlags::INO).ok()
 }
 
-fn identity_of(file: &Stat) -> u64 {
-    shared_hash((file.st_dev, file.st_ino))
+fn identity_of(file: &Statx) -> u64 {
+    shared_hash((file.stx_dev_major, file.stx_dev_minor, file.stx_ino))
 }
 
 impl Channel {
@@ -131,9 +134,9 @@ impl Channel {
 
     fn look_up(descriptor: c_int) -> Option<Self> {
         let file = status_of(descriptor)?;
-        match FileType::from_raw_mode(file.st_mode) {
+        match FileType::from_raw_mode(file.stx_mode.into()) {
             FileType::Fifo => Some(Self::simplex(identity_of(&file))),
-            FileType::Socket => Self::of_socket(descriptor, file.st_ino as u32),
+            FileType::Socket => Self::of_socket(descriptor, file.stx_ino as u32),
             // All eventfds share one inode, so only the descriptor tells them apart.
             FileType::Unknown => Some(Self::simplex(shared_hash((os::pid(), descriptor)))),
             _ => None,
@@ -233,7 +236,7 @@ pub unsafe fn make_socket_pair(function: &'static Function, arguments: Arguments
         // SAFETY: the kernel has written both descriptors there.
         let descriptors = unsafe { (arguments[3] as *const [c_int; 2]).read_unaligned() };
         if let (Some(table), [Some(first), Some(second)]) = (table(), descriptors.map(status_of)) {
-            table.add_socket_pair([first.st_ino as u32, second.st_ino as u32]);
+            table.add_socket_pair([first.stx_ino as u32, second.stx_ino as u32]);
         }
     }
     result

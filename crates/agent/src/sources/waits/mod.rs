@@ -96,7 +96,7 @@ impl Source for Waits {
 
     fn thread_ending(&self) {
         if let Some(slot) = slots::existing().filter(|_| is_on()) {
-            writer::without_cancellation(|| observer::look_at_ending_thread(slot));
+            observer::look_at_ending_thread(slot);
         }
         slots::release();
     }

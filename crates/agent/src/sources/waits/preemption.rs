@@ -28,10 +28,11 @@ struct Counts {
 impl Counts {
     fn of_this_thread() -> Self {
         // SAFETY: zeros are valid in each field, and the kernel fills the structure. The call
-        // cannot fail, so it leaves `errno` alone.
+        // cannot fail, so it leaves `errno` alone. `getrusage` may be another tool's, which could
+        // make a wrapped call and so come back here.
         let usage = unsafe {
             let mut usage: libc::rusage = std::mem::zeroed();
-            libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+            libc::syscall(libc::SYS_getrusage, libc::RUSAGE_THREAD, &raw mut usage);
             usage
         };
         let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();

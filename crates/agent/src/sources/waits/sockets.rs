@@ -1,12 +1,13 @@
 //! Asks the kernel who is at each end of a socket. These calls may set `errno`.
+//!
+//! They go past the C library's functions, in front of which another tool may stand. If that tool
+//! wrote to a socket from there, it would bring the thread back here without end.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_long};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use lanescope_sys::stack_text::StackText;
-use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, sockaddr_un, socklen_t};
-
-type Query = unsafe extern "C" fn(c_int, *mut sockaddr, *mut socklen_t) -> c_int;
+use libc::{sockaddr_in, sockaddr_in6, sockaddr_storage, sockaddr_un, socklen_t};
 
 pub enum Address {
     Internet(SocketAddr),
@@ -16,21 +17,21 @@ pub enum Address {
 
 impl Address {
     pub fn own(descriptor: c_int) -> Option<Self> {
-        Self::ask(libc::getsockname, descriptor)
+        Self::ask(libc::SYS_getsockname, descriptor)
     }
 
     pub fn peer(descriptor: c_int) -> Option<Self> {
-        Self::ask(libc::getpeername, descriptor)
+        Self::ask(libc::SYS_getpeername, descriptor)
     }
 
-    fn ask(query: Query, descriptor: c_int) -> Option<Self> {
+    fn ask(query: c_long, descriptor: c_int) -> Option<Self> {
         // SAFETY: zeros are a valid address, the kernel writes no more than `len` bytes, and the
         // storage is large and aligned enough for the structure of each family.
         unsafe {
             let mut storage: sockaddr_storage = std::mem::zeroed();
             let mut len = size_of_val(&storage) as socklen_t;
             let address = &raw mut storage;
-            (query(descriptor, address.cast(), &mut len) == 0).then_some(())?;
+            (libc::syscall(query, descriptor, address, &raw mut len) == 0).then_some(())?;
             Some(match c_int::from((*address).ss_family) {
                 libc::AF_INET => {
                     let address = address.cast::<sockaddr_in>().read();
@@ -74,13 +75,13 @@ pub fn peer_pid(descriptor: c_int) -> Option<u32> {
     unsafe {
         let mut peer: libc::ucred = std::mem::zeroed();
         let mut len = size_of_val(&peer) as socklen_t;
-        let room = (&raw mut peer).cast();
-        let result = libc::getsockopt(
+        let result = libc::syscall(
+            libc::SYS_getsockopt,
             descriptor,
             libc::SOL_SOCKET,
             libc::SO_PEERCRED,
-            room,
-            &mut len,
+            &raw mut peer,
+            &raw mut len,
         );
         (result == 0).then_some(peer.pid as u32)
     }

@@ -88,18 +88,6 @@ fn may_read_python() -> bool {
     python::is_present() && signal_mask() & !FIRST_SIGNAL_MASK.load(Relaxed) == 0
 }
 
-/// Runs `work`, which may read files, without acting on a request to cancel the thread.
-pub fn without_cancellation(work: impl FnOnce()) {
-    const DISABLED: c_int = 1;
-    unsafe extern "C-unwind" {
-        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
-    }
-    let mut state = 0;
-    pthread_setcancelstate(DISABLED, &mut state);
-    guard::run((), work);
-    pthread_setcancelstate(state, &mut 0);
-}
-
 /// Runs `work` on the side stack, where no signal can interrupt it. It is left undone in a `vfork`
 /// child, and if the agent itself made the call.
 fn in_agent(mut work: impl FnMut(&'static Recorder)) {
@@ -107,7 +95,7 @@ fn in_agent(mut work: impl FnMut(&'static Recorder)) {
     let Some(recorder) = recorder.filter(|_| !Mute::InAgent.is_set()) else {
         return;
     };
-    without_cancellation(|| {
+    guard::run_without_cancellation(|| {
         let has_run = side_stack::borrow(|| Thread::current().without_saver(|| work(recorder)));
         if !has_run && !Mute::ForGood.is_set() {
             report_once!(

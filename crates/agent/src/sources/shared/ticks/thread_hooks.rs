@@ -61,9 +61,9 @@ unsafe extern "C" fn pthread_create(
         return libc::EAGAIN;
     };
     let listener = LISTENER.get().filter(|_| !threads::is_spawning());
-    listener.inspect(|listener| guard::run((), listener.before_creation));
+    listener.inspect(|listener| guard::run_without_cancellation(listener.before_creation));
     if !threads::is_spawning() {
-        guard::run((), recorder::leave_stack_for_saver);
+        guard::run_without_cancellation(recorder::leave_stack_for_saver);
     }
     let new_start = |ticker| {
         // SAFETY: the attributes are the program's own for this call.
