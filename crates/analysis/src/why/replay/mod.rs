@@ -36,6 +36,8 @@ const MIN_SHORTENING: f64 = 0.1;
 const MIN_UNRECORDED_WAIT_NS: i64 = 200_000;
 /// A thread that wakes another and then waits for it does both within this time.
 const CALL_LAG_NS: i64 = 1_000_000;
+/// A call on another thread may be an exchange of several messages, which is over within this time.
+const MAX_CALL_NS: i64 = 10_000_000;
 /// Two runs of one program differ by about this share, so no range is narrower.
 const NOISE: f64 = 0.02;
 /// Where the trace does not say whom a rank waits for, it is taken to wait for this many others.
@@ -58,7 +60,7 @@ struct Thread {
     awaits: Option<(StreamId, i64)>,
     /// The thread that it is taken to wait for, where the trace does not tell.
     guess: Option<ThreadId>,
-    /// The end of its latest wait, if the trace does not tell who ended that.
+    /// The end of its latest wait of which the trace does not tell who ended it.
     woken_unseen: Option<Point>,
     last_launch: Option<Point>,
     has_run: bool,
@@ -260,11 +262,10 @@ impl<'a, E: Edits> Replay<'a, E> {
                 let mut done = at_now(&self.threads[holder]);
                 // A holder that woke just as this wait began was called on by this thread.
                 let woken = self.threads[holder].woken_unseen;
-                if let Some(woken) = woken.filter(|woken| woken.time_ns >= since_ns - CALL_LAG_NS) {
+                if let Some(woken) = woken.filter(|woken| woken.time_ns >= since_ns - MAX_CALL_NS) {
                     done.saved.add(&woken.saved, -1);
                     done.saved.add(&self.threads[id].ready?.saved, 1);
                 }
-                self.threads[id].woken_unseen = None;
                 Some(done)
             }
             // A thread that serves the program is taken to have been idle until that called on it,
