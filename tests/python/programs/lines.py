@@ -133,8 +133,8 @@ def wakeups():
 
 FIRST_PID = os.getpid()
 if sys.argv[1] == "module":
-    end = time.process_time() + 1
-    while time.process_time() < end:
+    end = time.monotonic() + 1.5
+    while time.monotonic() < end:
         sum(range(20_000))  # at the top level
 else:
     globals()[sys.argv[1]]()  # main
