@@ -219,3 +219,8 @@ def test_ranks_whose_waits_are_not_recorded_do_not_hide_a_gain(tmp_path):
         )
     assert "a gain of 75%" in lanescope("predict", tmp_path / "job", "--faster", "log=inf").stdout
     assert "--mpi" in Run(tmp_path / "job").why()["notes"][0]
+
+
+def test_a_call_that_comes_in_every_third_round_is_no_rare_event(why):
+    explanation = why(loop(lambda n: [("ask", 2000), *[("total", 9000)] * (n % 3 == 2)], 60))
+    assert not any(finding["slow_steps"] for finding in explanation["findings"])

@@ -22,7 +22,7 @@ const MAX_OF_ONE_CAUSE: usize = 4;
 /// A topic with less than one part in this many of the time is no candidate, unless it is rare.
 const NEGLIGIBLE_PARTS: i64 = 100;
 /// A topic explains the slow steps if it has one part in this many of what they take beyond usual,
-/// and that is a good part of its own time. Steps of which over a third are slow are only uneven.
+/// and that is a good part of its own time. Steps of which over a quarter are slow are only uneven.
 const RARE_PARTS: i64 = 10;
 /// A smaller copy is over before the link's speed matters. It is part of a sync or a launch.
 const MIN_COPY_BYTES: u64 = 32 << 10;
@@ -182,7 +182,7 @@ impl<'a> Candidates<'a> {
         link_rate: f64,
     ) -> Self {
         let beyond_usual = |all_ns: i64, slow_ns: i64| {
-            let steps = steps.filter(|steps| steps.slow > 0 && steps.slow <= steps.steady / 3)?;
+            let steps = steps.filter(|steps| steps.slow > 0 && steps.slow <= steps.steady / 4)?;
             let usual_ns = (all_ns - slow_ns) as f64 / (steps.steady - steps.slow) as f64;
             Some(slow_ns - (usual_ns * steps.slow as f64) as i64)
         };

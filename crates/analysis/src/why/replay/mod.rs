@@ -25,8 +25,9 @@ use super::process::op::StreamId;
 use super::process::timeline::Launched;
 use super::process::tree::{Kind, NodeId};
 use super::program::Phase;
-use super::program::walk::{Activity, Listener, Stretch, ThreadId, Walk};
+use super::program::walk::{Activity, Doing, Listener, Stretch, ThreadId, Walk};
 use super::ranks::{Attendance, Stage};
+use crate::intervals::Interval;
 
 /// The estimate of what recording added is rough, so it may take no more of any call than this.
 const MAX_OVERHEAD_SHARE: f64 = 0.8;
@@ -60,8 +61,8 @@ struct Thread {
     awaits: Option<(StreamId, i64)>,
     /// The thread that it is taken to wait for, where the trace does not tell.
     guess: Option<ThreadId>,
-    /// The end of its latest wait of which the trace does not tell who ended it.
-    woken_unseen: Option<Point>,
+    /// Its latest long wait, if the trace does not tell who ended that.
+    unseen_wait: Option<Interval>,
     last_launch: Option<Point>,
     has_run: bool,
 }
@@ -235,6 +236,7 @@ impl<'a, E: Edits> Replay<'a, E> {
         {
             return None;
         }
+        let is_long = now_ns - since_ns > CALL_LAG_NS;
         let at_now = |thread: &Thread| Point {
             time_ns: now_ns,
             saved: thread.saved,
@@ -259,33 +261,30 @@ impl<'a, E: Edits> Replay<'a, E> {
                 }
             }
             (_, _, Some(holder)) => {
-                let mut done = at_now(&self.threads[holder]);
-                // A holder that woke just as this wait began was called on by this thread.
-                let woken = self.threads[holder].woken_unseen;
-                if let Some(woken) = woken.filter(|woken| woken.time_ns >= since_ns - MAX_CALL_NS) {
-                    done.saved.add(&woken.saved, -1);
-                    done.saved.add(&self.threads[id].ready?.saved, 1);
+                if is_long {
+                    self.threads[id].unseen_wait = None;
                 }
-                Some(done)
+                // A holder that was idle until this thread called on it has no savings to tell of.
+                let was_called = self.threads[holder].unseen_wait.is_some_and(|idle| {
+                    idle.start_ns < since_ns && idle.end_ns >= since_ns - MAX_CALL_NS
+                });
+                (!was_called).then(|| at_now(&self.threads[holder]))
             }
             // A thread that serves the program is taken to have been idle until that called on it,
             // unless the program has itself been waiting for some time.
             _ if !walk.is_programs(id) && thread.holder.is_none() => {
-                let leader = self.thread(Self::leader_of(walk, id));
-                let called = leader.point(now_ns);
-                if called.time_ns >= now_ns - CALL_LAG_NS && now_ns - since_ns > CALL_LAG_NS {
-                    self.threads[id].wait_for(
-                        &Point {
-                            time_ns: now_ns,
-                            ..called
-                        },
-                        now_ns,
-                    );
+                let called = self.thread(Self::leader_of(walk, id)).point(now_ns);
+                let was_by_program = called.time_ns >= now_ns - CALL_LAG_NS;
+                if now_ns - since_ns > MAX_CALL_NS {
+                    self.threads[id].unseen_wait = (!was_by_program).then_some(Interval {
+                        start_ns: since_ns,
+                        end_ns: now_ns,
+                    });
                 }
-                if now_ns - since_ns > CALL_LAG_NS {
-                    self.threads[id].woken_unseen = Some(at_now(&self.threads[id]));
-                }
-                None
+                (is_long && was_by_program).then_some(Point {
+                    time_ns: now_ns,
+                    ..called
+                })
             }
             // A framework may wait for the device on a thread of its own.
             _ => {
@@ -321,7 +320,10 @@ impl<E: Edits> Listener for Replay<'_, E> {
             return self.saved_in_requests.add(&row, time_ns);
         }
         let context = &own.context;
-        let depends = activity.behind.is_none()
+        // A framework may run its collectives on a thread of its own, for which this one then waits.
+        let is_for_rank =
+            |behind: Doing| walk.model.tree[behind.node].context.cause() == Cause::WaitingForRank;
+        let depends = activity.behind.is_none_or(is_for_rank)
             && walk.threads[id].node == activity.own.node
             && !activity.own.is_launching
             && (matches!(context.wait, Some(Cause::Waiting | Cause::BlockingSync))

@@ -20,10 +20,12 @@ pub struct Loading {
 impl Adviser<'_> {
     pub(super) fn loading(&self) -> Option<Loading> {
         let ledger = self.facts.ledger;
-        let busy = ledger
-            .loaders
-            .iter()
-            .filter(|(topic, _)| !matches!(topic.cause, Cause::Waiting | Cause::WaitingForCore));
+        let busy = ledger.loaders.iter().filter(|(topic, _)| {
+            !matches!(
+                topic.cause,
+                Cause::Waiting | Cause::WaitingForCore | Cause::WaitingForGil
+            )
+        });
         let mut by_thread = BTreeMap::<ThreadId, i64>::new();
         for (thread, time_ns) in busy.clone().flat_map(|(_, sums)| &sums.threads) {
             *by_thread.entry(*thread).or_default() += time_ns;

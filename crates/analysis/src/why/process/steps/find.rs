@@ -170,9 +170,12 @@ impl Finder<'_> {
                 inner.context.cause(),
                 Cause::StartUp | Cause::GarbageCollection
             );
-            // The loop is where a call comes more often than its caller.
-            let is_in_loop = self.tree[inner.parent].frame.kind == Kind::Sampled
-                || self.visits(node).count > self.visits(inner.parent).count;
+            // The loop is where a call comes more often than its caller. Samples miss most callers, so
+            // that beneath them only a call that knows the user's line tells one loop from another.
+            let is_in_loop = match self.tree[inner.parent].frame.kind {
+                Kind::Sampled => inner.context.users_line.is_some(),
+                _ => self.visits(node).count > self.visits(inner.parent).count,
+            };
             let outermost = self.tree.stack(node).last()?;
             let is_mains = self.tree[outermost].parent == NodeId::MAIN;
             (can_anchor && is_in_loop && is_mains)
