@@ -123,7 +123,10 @@ impl Walk<'_> {
             let is_stale = contender
                 .is_some_and(|contender| self.wait_of(contender) == Some(Cause::WaitingForGil));
             let leads_on = cause.is_contention() || cause == Cause::Waiting || last == id;
-            if holder == id || is_stale || !leads_on {
+            // A thread in a collective waits for the other ranks, whichever thread brings their word.
+            let is_for_rank =
+                self.model.tree[self.threads[last].node].context.cause() == Cause::WaitingForRank;
+            if holder == id || is_stale || is_for_rank || !leads_on {
                 break;
             }
             contender = contender.or(cause.is_contention().then_some(last));
