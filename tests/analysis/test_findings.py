@@ -224,3 +224,15 @@ def test_ranks_whose_waits_are_not_recorded_do_not_hide_a_gain(tmp_path):
 def test_a_call_that_comes_in_every_third_round_is_no_rare_event(why):
     explanation = why(loop(lambda n: [("ask", 2000), *[("total", 9000)] * (n % 3 == 2)], 60))
     assert not any(finding["slow_steps"] for finding in explanation["findings"])
+
+
+def test_a_rank_that_has_no_work_at_all_is_an_imbalance(tmp_path):
+    for rank, work in enumerate([10_000, 20]):
+        trace = Trace(rank)
+        for step, start in enumerate(range(0, 101_000, 10_100)):
+            trace.marker(f"ProfilerStep#{step + 1}", start, start + 10_100)
+            trace.function("solve", start, start + work).marker(
+                "gloo:all_reduce", start + work, start + 10_100
+            )
+        trace.write(tmp_path / f"job/rank{rank}.json")
+    assert first(Run(tmp_path / "job").why()) == ("imbalance", "solve", pytest.approx(49.4, abs=0.2))

@@ -12,7 +12,7 @@ use crate::why::process::tree::NodeId;
 use crate::why::program::Phase;
 use crate::why::program::walk::{Listener, Stretch, ThreadId, Walk};
 
-/// The number of workers is the most that are at the job together for one part in this many of it.
+/// The number of threads is the most that are at the job together for one part in this many of it.
 const TOGETHER_PARTS: i64 = 50;
 
 pub struct Job {
@@ -45,14 +45,14 @@ impl Job {
 
     /// Returns the number of workers, and the time that an even share would save. Threads beyond
     /// the number of cores add nothing.
-    pub fn loss(&self, cores: Option<usize>) -> (usize, i64) {
+    pub fn loss(&self, ranks: usize, cores: Option<usize>) -> (usize, i64) {
         let busy_ns: i64 = self.by_workers.iter().skip(1).sum();
         let mut together_ns = 0;
         let most = self.by_workers.iter().rposition(|time_ns| {
             together_ns += time_ns;
             together_ns > busy_ns / TOGETHER_PARTS
         });
-        let workers = most.unwrap_or(0).max(1);
+        let workers = most.unwrap_or(0).max(ranks);
         let useful = workers.min(cores.unwrap_or(workers)).max(1);
         let idle = self.by_workers.iter().enumerate().take(useful).skip(1);
         let idle_ns = idle.map(|(at_work, time_ns)| *time_ns as f64 * (useful - at_work) as f64);

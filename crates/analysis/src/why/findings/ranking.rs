@@ -196,7 +196,7 @@ impl<'a> Facts<'a> {
 
     fn imbalance(&self, job: &Job, verdicts: &[Verdict<'a>]) -> Option<Verdict<'a>> {
         let cores = self.cores.map(|cores| cores.ceil() as usize);
-        let (mut workers, mut lost_ns) = job.loss(cores);
+        let (workers, mut lost_ns) = job.loss(self.walk.program.len(), cores);
         let (topic, sums, limit) = if job.owner.is_some() {
             let is_work = |verdict: &&Verdict| {
                 verdict.cause == Cause::HostBusy && verdict.topic.owner == job.owner
@@ -204,7 +204,6 @@ impl<'a> Facts<'a> {
             let work = verdicts.iter().find(is_work)?;
             (work.topic, work.sums, work.gain)
         } else {
-            workers = self.walk.program.len();
             if self.profile.kernel_wait_ns > 0 {
                 lost_ns = self.profile.kernel_wait_ns / workers as i64;
             }
@@ -226,7 +225,7 @@ impl<'a> Facts<'a> {
             && self.excess_ns(sums) >= lost_ns / 2;
         let removed = verdicts
             .iter()
-            .find(|verdict| is_serial && verdict.topic == topic);
+            .find(|verdict| is_serial && verdict.topic == topic && verdict.gain > even_gain);
         Some(Verdict {
             cause: Cause::Imbalance,
             topic,

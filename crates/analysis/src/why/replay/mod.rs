@@ -264,26 +264,32 @@ impl<'a, E: Edits> Replay<'a, E> {
                 if is_long {
                     self.threads[id].unseen_wait = None;
                 }
-                // A holder that was idle until this thread called on it has no savings to tell of.
+                // A holder that was idle until this thread called on it has no savings to tell of,
+                // unless it has been given those of the program.
                 let was_called = self.threads[holder].unseen_wait.is_some_and(|idle| {
                     idle.start_ns < since_ns && idle.end_ns >= since_ns - MAX_CALL_NS
                 });
-                (!was_called).then(|| at_now(&self.threads[holder]))
+                (!was_called || walk.is_programs(id)).then(|| at_now(&self.threads[holder]))
             }
-            // A thread that serves the program is taken to have been idle until that called on it,
-            // unless the program has itself been waiting for some time.
+            // A thread that serves the program is taken to have been idle until that called on it.
+            // A program that is itself waiting has not, and so cannot have made it any later.
             _ if !walk.is_programs(id) && thread.holder.is_none() => {
-                let called = self.thread(Self::leader_of(walk, id)).point(now_ns);
-                let was_by_program = called.time_ns >= now_ns - CALL_LAG_NS;
+                let leader = self.thread(Self::leader_of(walk, id));
+                let is_waiting = leader.point(now_ns).time_ns < now_ns - CALL_LAG_NS;
+                let called = at_now(leader);
+                let own = &mut self.threads[id];
                 if now_ns - since_ns > MAX_CALL_NS {
-                    self.threads[id].unseen_wait = (!was_by_program).then_some(Interval {
+                    own.unseen_wait = Some(Interval {
                         start_ns: since_ns,
                         end_ns: now_ns,
                     });
                 }
-                (is_long && was_by_program).then_some(Point {
-                    time_ns: now_ns,
-                    ..called
+                is_long.then(|| {
+                    if is_waiting {
+                        called.best(&at_now(own))
+                    } else {
+                        called
+                    }
                 })
             }
             // A framework may wait for the device on a thread of its own.

@@ -43,21 +43,19 @@ impl Adviser<'_> {
         let owner = heaviest(nodes().map(|(node, time_ns)| (self.topics.owner(*node), *time_ns)))?;
         let mut owned = Nodes::default();
         let mut workers = BTreeMap::<ThreadId, i64>::new();
-        for (_, sums) in busy {
-            for (node, time_ns) in sums
-                .nodes
-                .iter()
-                .filter(|(node, _)| self.topics.owner(**node) == owner)
-            {
+        for (topic, sums) in busy {
+            let nodes = sums.nodes.iter();
+            for (node, time_ns) in nodes.filter(|(node, _)| self.topics.owner(**node) == owner) {
                 *owned.entry(*node).or_default() += time_ns;
-                workers.extend(
-                    sums.threads
-                        .keys()
-                        .map(|thread| (*thread, by_thread[thread])),
-                );
+            }
+            for (thread, time_ns) in sums.threads.iter().filter(|_| topic.owner == Some(owner)) {
+                *workers.entry(*thread).or_default() += time_ns;
             }
         }
-        let busy_ns: i64 = workers.values().sum();
+        // A thread that has only once waited behind a worker is none itself.
+        let most_ns = workers.values().max().copied()?;
+        workers.retain(|_, time_ns| *time_ns > most_ns / 10);
+        let busy_ns: i64 = workers.keys().map(|thread| by_thread[thread]).sum();
         // Each epoch may start its workers afresh, so those that are at work together are counted.
         let together =
             (busy_ns as f64 / self.facts.profile.whole_ns.max(1) as f64 - 0.05).ceil() as usize;
