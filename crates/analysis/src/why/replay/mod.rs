@@ -33,8 +33,6 @@ use crate::intervals::Interval;
 const MAX_OVERHEAD_SHARE: f64 = 0.8;
 /// A scenario that removes less of a wait than this leaves it to what it waits for.
 const MIN_SHORTENING: f64 = 0.1;
-/// A function that is known to wait, but returns sooner, has only passed through.
-const MIN_UNRECORDED_WAIT_NS: i64 = 200_000;
 /// A thread that wakes another and then waits for it does both within this time.
 const CALL_LAG_NS: i64 = 1_000_000;
 /// A call on another thread may be an exchange of several messages, which is over within this time.
@@ -229,11 +227,7 @@ impl<'a, E: Edits> Replay<'a, E> {
             .holder
             .or(guess)
             .filter(|holder| self.thread(*holder).has_run && !node.context.is_framework);
-        let is_recorded = matches!(node.frame.kind, Kind::Wait(_));
-        if node.context.wait == Some(Cause::Waiting)
-            && !is_recorded
-            && now_ns - since_ns < MIN_UNRECORDED_WAIT_NS
-        {
+        if walk.is_passing_through(id) {
             return None;
         }
         let is_long = now_ns - since_ns > CALL_LAG_NS;

@@ -52,7 +52,7 @@ impl Adviser<'_> {
                 *workers.entry(*thread).or_default() += time_ns;
             }
         }
-        // A thread that has only once waited behind a worker is none itself.
+        // A thread that has only now and then waited behind a worker is none itself.
         let most_ns = workers.values().max().copied()?;
         workers.retain(|_, time_ns| *time_ns > most_ns / 10);
         let busy_ns: i64 = workers.keys().map(|thread| by_thread[thread]).sum();

@@ -17,6 +17,8 @@ const MAX_FRAMEWORK_PERIOD_NS: i64 = 5_000_000;
 /// The most threads that are looked at to find those that a wait with no holder may be for.
 const MAX_GUESSED: usize = 256;
 
+/// A function that is known to wait, but returns sooner, has not waited.
+const MIN_UNRECORDED_WAIT_NS: i64 = 200_000;
 /// No graph or fused kernel can reach across a sync. So where one follows every few launches, it is
 /// the sync that makes them costly.
 const MAX_BURST: u32 = 8;
@@ -99,7 +101,11 @@ impl Walk<'_> {
             let behind = Some(self.doing(last)).filter(|doing| !doing.node.is_root());
             return spend(self.doing(waiter), behind, Some(last), time_ns);
         }
-        let guesses = self.guess_holders(id);
+        let guesses = if self.is_passing_through(id) {
+            Vec::new()
+        } else {
+            self.guess_holders(id)
+        };
         if guesses.is_empty() {
             spend(own, None, None, time_ns);
         }
@@ -107,6 +113,16 @@ impl Walk<'_> {
             let share_ns = (time_ns + index) / guesses.len() as i64;
             spend(own, Some(self.doing(*guess)), Some(*guess), share_ns);
         }
+    }
+
+    /// Whether a thread is only on its way through a function that is known to wait, as it is just
+    /// before and after each wait that was recorded.
+    pub fn is_passing_through(&self, id: ThreadId) -> bool {
+        let thread = &self.threads[id];
+        let node = &self.model.tree[thread.node];
+        node.context.wait == Some(Cause::Waiting)
+            && !matches!(node.frame.kind, Kind::Wait(_))
+            && self.now_ns.saturating_sub(thread.entered_ns) < MIN_UNRECORDED_WAIT_NS
     }
 
     /// Follows a thread's wait from holder to holder. Returns the first thread on the way that
