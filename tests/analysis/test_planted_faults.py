@@ -43,9 +43,12 @@ def test_the_first_finding_is_the_fault(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["flat_script", "pandas_rows"])
 def test_plain_work_is_found_with_its_line(name, tmp_path):
+    """How deep within pandas most of the time lies differs between its versions."""
     program = PROGRAMS[name]
     first = findings_of(name, tmp_path)[0]
-    assert not program.mistakes(first, program.marked_lines()), first
+    assert first["cause"] == "host busy"
+    assert first["line"] in program.marked_lines()
+    assert set(program.places.split()) & set(first["path"])
 
 
 @pytest.mark.parametrize("name", ["tuned_products", "tuned_upload"])

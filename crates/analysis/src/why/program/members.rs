@@ -82,13 +82,13 @@ fn choose<'a>(mut tracks: Vec<&'a Track>, trace: &Trace) -> Option<&'a Track> {
 /// Whether a process only starts the program and waits for it. The user's own process is the program
 /// itself if it shares work out among several children, or keeps handing things to and from one.
 fn is_launcher(track: &Track, descendants: &[&Track]) -> bool {
-    let mut lasting = descendants.to_vec();
-    lasting.retain(|other| other.active_ns >= track.active_ns / 3);
-    if lasting.iter().any(|other| other.has_users_code) {
-        lasting.retain(|other| other.has_users_code);
+    let mut children = descendants.to_vec();
+    if children.iter().any(|other| other.has_users_code) {
+        children.retain(|other| other.has_users_code);
     }
-    let only_starts = match lasting[..] {
-        [] => false,
+    let is_lasting = |other: &&Track| other.active_ns >= track.active_ns / 3;
+    let only_starts = match children[..] {
+        _ if !children.iter().any(is_lasting) => false,
         [child] if track.has_users_code => {
             track.steps.is_none() || track.hand_offs.max(child.hand_offs) <= MAX_LAUNCHERS_HAND_OFFS
         }
