@@ -44,7 +44,9 @@ def run(*command, cwd, **variables):
 
 
 def assert_runs_demo(prefix):
-    assert "train step" in run(*WITH_OWN_POOLS, prefix / "bin/lanescope", "demo", cwd=prefix)
+    command = [*WITH_OWN_POOLS, prefix / "bin/lanescope"]
+    summary = run(*command, "demo", cwd=prefix)
+    assert "train step" in run(*command, "report", summary.split()[-1], cwd=prefix)
 
 
 def pip_install(source, prefix, **variables):
