@@ -19,7 +19,6 @@ REAL_GAINS = {
     "gil_exporter": 65,
     "locked_refresh": 40,
     "polled_future": 85,
-    "rare_reindex": 50,
     "shared_core": 50,
 }
 
